@@ -1,0 +1,157 @@
+"""Every use of private torch API, each with its reason.
+
+``tests/test_torch_contracts.py`` pins the behaviour that is relied on here.
+"""
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeAlias
+
+import torch
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+
+Operator: TypeAlias = Any
+"""An overload such as ``aten.addmm.default``."""
+Node: TypeAlias = Any
+"""A node of the autograd graph."""
+Storage: TypeAlias = torch.UntypedStorage
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each operator after autograd and autocast, which is the level that replay works at."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # Otherwise Dynamo leaves any compiled code that runs under the mode eager for good.
+        return True
+
+
+def load_lazy_parts() -> None:
+    """Import what a dispatch mode imports on first use, so that no training step pays for it."""
+    importlib.import_module("torch._dynamo")
+
+
+def schema(func: Operator) -> Any:
+    """The operator's signature, which says what it writes; None for a higher-order operator."""
+    return getattr(func, "_schema", None)
+
+
+def unrecorded() -> AbstractContextManager[Any]:
+    """Hide our own tensor operations from every dispatch mode."""
+    guard: AbstractContextManager[Any] = _C._DisableTorchDispatch()
+    return guard
+
+
+@contextmanager
+def as_recorded() -> Iterator[None]:
+    """Switch off the layers above the recorder, which the recorded operators already passed."""
+    with _C._DisableAutocast(), _C.DisableTorchFunction():
+        yield
+
+
+# Storages and the tripwire.
+#
+# A lazy clone makes a storage copy-on-write, and taking a writable pointer makes it ordinary
+# again. So "still copy-on-write" proves that no kernel, numpy array or extension could have
+# written to it. An armed storage must be disarmed before a resize, which otherwise asserts.
+
+arm: Callable[[torch.Tensor], torch.Tensor] = torch._lazy_clone
+"""Arm the tensor's storage. If kept, the result preserves today's bytes through any write."""
+is_armed: Callable[[torch.Tensor], bool] = _C._is_cow_tensor
+has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
+"""False for the wrappers that ``torch.vmap`` passes around."""
+
+
+def disarm(storage: Storage) -> None:
+    storage.data_ptr()
+
+
+def read_only_address(tensor: torch.Tensor) -> int:
+    """The address of the tensor's storage, taken without disarming it."""
+    address: int = _C._data_address(tensor)
+    return address
+
+
+def has_tensors(storage: Storage) -> bool:
+    """Whether any tensor still uses the storage, beside the Python object that we hold."""
+    count: int = _C._storage_Use_Count(storage._cdata)
+    return count > 1
+
+
+def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
+    _C._set_conj(tensor, conj)
+    _C._set_neg(tensor, neg)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """The count of visible in-place writes. Saved-tensor hooks turn autograd's own check off."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+# Autograd.
+
+sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+"""The number that the next node will get. Backward runs nodes from the highest down."""
+backward_id: Callable[[], int] = _C._current_graph_task_id
+"""Identifies the running backward pass; -1 outside one."""
+retains_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+hooks_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
+"""False under ``torch.func`` transforms, which reject saved-tensor hooks."""
+outside_custom_forward: Callable[[], bool] = _C._is_fwd_grad_enabled
+"""False inside a custom ``autograd.Function``'s forward, which turns forward-mode AD off."""
+
+
+def node_number(node: Node) -> int:
+    number: int = node._sequence_nr()
+    return number
+
+
+def gradient_bytes(node: Node) -> list[int]:
+    """The size of each gradient that the node takes, known before backward runs."""
+    return [
+        0 if meta.is_nested_tensor else torch.Size(meta.shape).numel() * meta.dtype.itemsize
+        for meta in node._input_metadata
+    ]
+
+
+def is_custom(node: Node) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def in_custom_backward() -> bool:
+    return is_custom(_C._current_autograd_node())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# The CPU allocator keeps no counters. The legacy profiler reports its calls, for this thread
+# only and with no set-up cost, which is how allocations inside kernels are seen.
+
+
+def start_cpu_allocation_log() -> bool:
+    """Start logging, unless a profiler is running already."""
+    if _C._autograd._profiler_enabled():
+        return False
+    config = ProfilerConfig(
+        ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig()
+    )
+    _C._autograd._enable_profiler_legacy(config)
+    return True
+
+
+def stop_cpu_allocation_log() -> list[int]:
+    """The bytes of each allocation in order, with frees negative."""
+    threads = _C._autograd._disable_profiler_legacy()
+    events = sorted(
+        (event for thread in threads for event in thread if event.kind() == "memory_alloc"),
+        key=lambda event: event.start_us(),
+    )
+    return [event.cpu_memory_usage() for event in events]

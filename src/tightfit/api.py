@@ -1,0 +1,95 @@
+"""The public functions."""
+
+import os
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from . import _torch
+from .options import parse_options
+from .reporting import Report, build_report
+from .runtime.controller import Controller
+from .runtime.footprint import Weights
+from .wrapper import BudgetedForward
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def apply(
+    model: Model,
+    budget: int | float | str = "auto",
+    *,
+    optimizer: Optimizer | None = None,
+    offload: bool | str | os.PathLike[str] = "auto",
+    split: bool = True,
+    host_limit: int | str | None = None,
+) -> Model:
+    """Keep every training step of ``model`` within ``budget``, in the least time.
+
+    Works in place and returns ``model``. A second call replaces the first.
+
+    Args:
+        budget: Bytes as an int, text such as ``"20GiB"`` or ``"90%"`` of the device, ``"auto"``
+            for what is free, or ``"min"`` for as little as possible. It covers weights,
+            gradients, optimizer state, inputs, activations and temporaries.
+        optimizer: Counts its state from the first step on. Without it, the state counts from
+            when the optimizer first steps.
+        offload: ``"auto"`` uses pinned host memory on CUDA and nothing on a CPU. ``True`` adds
+            the disk, a folder adds the disk there, and ``False`` turns offloading off.
+        split: ``False`` guarantees bit-identical training in every release. ``True`` also
+            permits evaluating oversized tensors in chunks, which this release never does.
+        host_limit: The most pinned memory to use. By default, half of the available RAM.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid. The model is left untouched.
+    """
+    _require_module(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("A TorchScript module cannot be wrapped. Pass the module before scripting.")
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer= takes a torch optimizer, not {type(optimizer).__name__}. "
+            "Pass one such as torch.optim.AdamW(model.parameters()), or leave it out."
+        )
+    if not isinstance(split, bool):
+        raise TypeError(f"split={split!r} is not valid. Pass True or False.")
+    controller = Controller(parse_options(budget, offload, host_limit))
+    if optimizer is not None:
+        controller.optimizers.add(optimizer)
+    _torch.load_lazy_parts()
+    weights = Weights(model)
+    # Setting up now reports a bad disk here, and keeps the probing out of the first step.
+    if weights.device is not None and weights.device.type != "meta":
+        controller.prepare(weights, weights.device)
+    BudgetedForward.install(model).use(controller)
+    return model
+
+
+def remove(model: Model) -> Model:
+    """Give back the plain model. Does nothing to a model that has no budget."""
+    _require_module(model)
+    if wrapper := BudgetedForward.of(model):
+        wrapper.uninstall()
+    return model
+
+
+def report(model: nn.Module) -> Report:
+    """Describe the plan that the model's latest training step ran."""
+    _require_module(model)
+    wrapper = BudgetedForward.of(model)
+    if wrapper is None or wrapper.controller is None:
+        raise ValueError("This model has no budget. Call tightfit.apply(model, budget) first.")
+    site = wrapper.controller.site
+    if site is None or site.outcome is None:
+        raise ValueError("There is no plan yet. Run a forward and a backward pass first.")
+    return build_report(site.outcome, site.limit.budget_bytes)
+
+
+def _require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"Expected a torch.nn.Module, not {type(model).__name__}. "
+            'Pass the model first, as in tightfit.apply(model, "20GiB").'
+        )

@@ -1,0 +1,21 @@
+"""Plain data: a training step, and a plan for it. Nothing here imports torch."""
+
+from .plan import Action, Plan, Span, StepKind, Timeline, Transfer, Verb
+from .step import SMALLEST_TRANSFER_BYTES, Graph, Link, Op, Stage, Value, ancestry
+
+__all__ = [
+    "SMALLEST_TRANSFER_BYTES",
+    "Action",
+    "Graph",
+    "Link",
+    "Op",
+    "Plan",
+    "Span",
+    "Stage",
+    "StepKind",
+    "Timeline",
+    "Transfer",
+    "Value",
+    "Verb",
+    "ancestry",
+]

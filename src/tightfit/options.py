@@ -1,0 +1,87 @@
+"""The arguments of ``apply``, checked and put in one form."""
+
+import math
+import numbers
+import os
+import re
+import unicodedata
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Literal
+
+from .transfer import spill_folder
+
+_EXAMPLES = 'Pass bytes as an int, or text such as "20GiB", "20 GB", "90%", "auto" or "min".'
+_SIZE = re.compile(r"([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*(%|[kmgt]i?b|b|bytes|)")
+_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
+
+Size = int | Fraction
+"""Bytes, or a share of the memory that there is."""
+Budget = Size | Literal["auto", "min"]
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: Budget
+    host: bool
+    """Whether an accelerator may offload to pinned memory."""
+    disk: Path | None
+    host_limit: Size | None
+
+
+def parse_options(budget: object, offload: object, host_limit: object) -> Options:
+    disk = None
+    if offload is True:
+        disk = spill_folder(None)
+    elif isinstance(offload, str | os.PathLike) and offload != "auto":
+        disk = spill_folder(offload)
+    elif offload is not False and not isinstance(offload, str):
+        raise TypeError(f"offload={offload!r} is not valid. Pass 'auto', True, False or a folder.")
+    limit = None
+    if host_limit is not None:
+        limit = _parse_size("host_limit", host_limit, 'Pass a size such as "64GiB" or "50%".')
+    return Options(parse_budget(budget), offload is not False, disk, limit)
+
+
+def parse_budget(budget: object) -> Budget:
+    word = _normal(budget) if isinstance(budget, str) else None
+    if word == "auto":
+        return "auto"
+    if word == "min":
+        return "min"
+    return _parse_size("budget", budget, _EXAMPLES)
+
+
+def _normal(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).strip().lower()
+
+
+def _parse_size(name: str, size: object, examples: str) -> Size:
+    def wrong(reason: str) -> str:
+        return f"{name}={size!r:.60} {reason}. {examples}"
+
+    if isinstance(size, bool) or not isinstance(size, str | numbers.Real):
+        raise TypeError(wrong("is not a size"))
+    if isinstance(size, str):
+        match = _SIZE.fullmatch(_normal(size))
+        if not match:
+            raise ValueError(wrong("is not a number with a unit"))
+        amount, unit = Fraction(match[1]), match[2]
+        if unit == "%":
+            if not 0 < amount <= 100:
+                raise ValueError(wrong("is not a share between 0 and 100%"))
+            return amount / 100
+        if not unit and amount < 1024:
+            raise ValueError(wrong("has no unit"))
+        nbytes = int(amount * (1024 if "i" in unit else 1000) ** _POWERS.get(unit[:1], 0))
+    elif isinstance(size, numbers.Integral):
+        nbytes = int(size)
+    # A small float is far more likely to mean a share or gigabytes than bytes.
+    elif math.isfinite(size) and float(size) >= 1024:
+        nbytes = int(float(size))
+    else:
+        raise ValueError(wrong("is not a number of bytes"))
+    if nbytes <= 0:
+        raise ValueError(wrong("is not above zero"))
+    return nbytes

@@ -1,0 +1,1 @@
+"""From a running forward call to a graph."""

@@ -1,0 +1,123 @@
+"""Reads the autograd graph at the end of forward, to learn what backward will do."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .measure import Cost, cost_of
+from .tape import Save
+
+_LOSS_COPIES = 3
+"""A loss computed outside the model gets room for this many copies of the largest output:
+what cross-entropy needs, with its log-probabilities and two gradients."""
+
+
+class Edge(NamedTuple):
+    """A gradient that a node passes on."""
+
+    target: int
+    """A node's number. Weights and the graph before this call have negative numbers."""
+    slot: int
+    nbytes: int
+    to_weight: bool
+
+
+@dataclass
+class BackwardNode:
+    name: str
+    number: int
+    incoming_bytes: tuple[int, ...]
+    edges: list[Edge]
+    custom: bool = False
+    saves: list[Save] = field(default_factory=list)
+    uses: tuple[int, ...] = ()
+    cost: Cost = field(default_factory=Cost)
+
+
+@dataclass
+class Backward:
+    nodes: list[BackwardNode]
+    """In the order that autograd runs them."""
+    seeds: list[Edge]
+    """The gradients that arrive from the model's caller."""
+    loss_bytes: int
+
+
+def read_backward(
+    outputs: Sequence[Tensor], saves: Sequence[Save], first_number: int, device: torch.device
+) -> tuple[Backward, dict[int, _torch.Node]]:
+    """Describe backward as plain data, and also return autograd's own nodes by number."""
+    walk = _Walk(first_number)
+    seeds, loss_bytes = [], 0
+    # An output that a scalar output was computed from is a by-product, as logits are of a loss.
+    scalars = [output for output in outputs if output.numel() == 1]
+    walk.visit(output.grad_fn for output in scalars)
+    others = [o for o in outputs if o.numel() != 1 and o.grad_fn not in walk.numbers]
+    walk.visit(output.grad_fn for output in others)
+    for output in (*scalars, *others):
+        seeds.append(walk.edge(output.grad_fn, output.output_nr))
+        loss_bytes = max(loss_bytes, _LOSS_COPIES * seeds[-1].nbytes)
+
+    nodes = walk.nodes
+    reached = sorted(nodes)
+    for save in saves:
+        number = save.node_number
+        if number not in nodes:
+            # A write to a view wraps its node in a later one. Any other unreached node belongs
+            # to a branch that the model kept for itself, such as an auxiliary loss.
+            at = bisect_left(reached, number)
+            wrappers = [n for n in reached[at : at + 2] if nodes[n].name.endswith("CopySlices")]
+            if wrappers and wrappers[0] - number <= 3:
+                number = wrappers[0]
+            else:
+                nodes[number] = BackwardNode("side branch", number, (save.cell.nbytes,), [])
+        nodes[number].saves.append(save)
+    for node in nodes.values():
+        node.uses = tuple(dict.fromkeys(s.cell.value for s in node.saves if not s.cell.exposed))
+        shapes = tuple(save.view.size for save in node.saves)
+        sizes = tuple(edge.nbytes for edge in node.edges)
+        node.cost = cost_of((device, node.name, node.incoming_bytes, sizes, shapes))
+    ordered = sorted(nodes.values(), key=lambda node: -node.number)
+    live = {number: node for node, number in walk.numbers.items() if number >= 0}
+    return Backward(ordered, seeds, loss_bytes), live
+
+
+class _Walk:
+    def __init__(self, first_number: int) -> None:
+        self.own_numbers = range(first_number, _torch.sequence_number())
+        self.numbers: dict[_torch.Node, int] = {}
+        self.nodes: dict[int, BackwardNode] = {}
+        self._sizes: dict[int, list[int]] = {}
+        self._pending: list[_torch.Node] = []
+
+    def visit(self, roots: Iterable[_torch.Node]) -> None:
+        for root in roots:
+            self._number(root)
+        while self._pending:
+            node = self._pending.pop()
+            number = self.numbers[node]
+            edges = [self.edge(*link) for link in node.next_functions if link[0] is not None]
+            sizes = tuple(self._sizes[number])
+            self.nodes[number] = BackwardNode(
+                node.name(), number, sizes, edges, _torch.is_custom(node)
+            )
+
+    def edge(self, target: _torch.Node, slot: int) -> Edge:
+        number = self._number(target)
+        return Edge(number, slot, self._sizes[number][slot], hasattr(target, "variable"))
+
+    def _number(self, node: _torch.Node) -> int:
+        if node not in self.numbers:
+            number = _torch.node_number(node)
+            if number in self.own_numbers:
+                self._pending.append(node)
+            else:
+                number = -1 - len(self.numbers)
+            self.numbers[node] = number
+            self._sizes[number] = _torch.gradient_bytes(node)
+        return self.numbers[node]

@@ -1,0 +1,149 @@
+"""Measures the seconds and the peak bytes of operators and backward nodes as they really run."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .tensors import arguments_tensors, is_plain
+
+T = TypeVar("T")
+
+_MOST_COSTS = 50_000
+
+
+@dataclass(slots=True)
+class Cost:
+    seconds: float = float("inf")
+    """The fastest run seen: a first run also pays for compiling and loading its kernel."""
+    peak_bytes: int | None = None
+    """The most that it had allocated at once, its results included."""
+
+
+_costs: OrderedDict[object, Cost] = OrderedDict()
+
+
+def cost_of(key: object) -> Cost:
+    """The shared record for one kind of work. Equal blocks share theirs, so they plan alike."""
+    if key not in _costs:
+        _costs[key] = Cost()
+        if len(_costs) > _MOST_COSTS:
+            _costs.popitem(last=False)
+    return _costs[key]
+
+
+def operator_key(func: _torch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    return func, _describe(args), _describe(list(kwargs.values()))
+
+
+def _describe(argument: Any) -> object:
+    if isinstance(argument, Tensor):
+        if not is_plain(argument):
+            return type(argument), argument.numel()
+        return argument.device, argument.dtype, argument.shape, argument.stride()
+    if isinstance(argument, list | tuple):
+        return tuple(map(_describe, argument))
+    return argument if isinstance(argument, int | torch.dtype | torch.device) else None
+
+
+def _on_meta(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return torch.empty_like(argument, device="meta")
+    if isinstance(argument, list | tuple):
+        return [_on_meta(item) for item in argument]
+    return None if isinstance(argument, torch.Generator) else argument
+
+
+def predicted_bytes(
+    func: _torch.Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> int | None:
+    """The size of an operator's results, found without running it, if torch can tell."""
+    try:
+        meta_kwargs = {name: _on_meta(argument) for name, argument in kwargs.items()}
+        if "device" in kwargs:
+            meta_kwargs["device"] = torch.device("meta")
+        results = arguments_tensors([func(*_on_meta(args), **meta_kwargs)])
+    except Exception:  # Meta kernels fail in many ways; the real call will report a real error.
+        return None
+    return sum(result.numel() * result.itemsize for result in results)
+
+
+class Probe:
+    """Measures one stretch of work at a time, and leaves the user's peak statistics alone."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._logging = False
+        self._counters: tuple[int, int, int] | None = None
+        self._started = 0.0
+
+    def start(self, memory: bool) -> None:
+        self._logging, self._counters = False, None
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+            self._counters = self._cuda_counters() if memory else None
+        elif memory:
+            self._logging = _torch.start_cpu_allocation_log()
+        self._started = time.perf_counter()
+
+    def stop(self, cost: Cost) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+        cost.seconds = min(cost.seconds, time.perf_counter() - self._started)
+        if self._logging:
+            self._logging = False
+            live = peak = 0
+            for nbytes in _torch.stop_cpu_allocation_log():
+                live += nbytes
+                peak = max(peak, live)
+        elif self._counters:
+            # Both bound the peak from above: all that was allocated, and the all-time peak.
+            live, _, total = self._counters
+            _, highest, new_total = self._cuda_counters()
+            peak = min(new_total - total, highest - live)
+        else:
+            return
+        cost.peak_bytes = max(cost.peak_bytes or 0, peak)
+
+    def measure(self, cost: Cost, work: Callable[[], T]) -> T:
+        self.start(memory=cost.peak_bytes is None)
+        try:
+            result = work()
+        except BaseException:
+            self.stop(Cost())
+            raise
+        self.stop(cost)
+        return result
+
+    def _cuda_counters(self) -> tuple[int, int, int]:
+        counters = torch.cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]
+        return counters["current"], counters["peak"], counters["allocated"]
+
+
+class Stopwatch:
+    """Adds up stretches of the device's time without making the host wait for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._marks: list[Any] = []
+
+    def mark(self) -> None:
+        """Start a stretch, or end the running one."""
+        if self._device.type == "cuda":
+            event = torch.cuda.Event(enable_timing=True)
+            self._marks.append(torch.cuda.current_stream(self._device).record_event(event))
+        else:
+            self._marks.append(time.perf_counter())
+
+    def seconds(self) -> float:
+        stretches = list(zip(self._marks[::2], self._marks[1::2], strict=False))
+        if self._device.type != "cuda":
+            return float(sum(end - start for start, end in stretches))
+        for _, end in stretches:
+            end.synchronize()
+        return float(sum(start.elapsed_time(end) for start, end in stretches)) / 1000

@@ -1,0 +1,114 @@
+"""What we know about each operator: whether it is a view, what it writes, whether it replays."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from .. import _torch
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Replay is by allowlist: these, and whatever torch tags as pointwise. Each gives the same bits
+# when it runs again on the same inputs. That leaves out scatters, index_add and cumsum, which
+# use atomics on CUDA, and operators whose result's size depends on the data.
+_HEAVY = _names("""
+    mm addmm bmm baddbmm addbmm mv addmv dot _addmm_activation _scaled_mm _int_mm _grouped_mm
+    convolution _convolution _trilinear mkldnn_rnn_layer
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+""")
+_BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
+_BLANK = _names("empty empty_like empty_strided new_empty new_empty_strided")
+_FULL_OVERWRITES = _names("fill_ zero_ copy_ bernoulli_ uniform_ normal_ exponential_ random_")
+_OTHER_REPLAYABLE = _names("""
+    native_layer_norm native_group_norm _fused_rms_norm _weight_norm_interface
+    _native_batch_norm_legit_no_training _softmax _safe_softmax _log_softmax
+    gelu silu mish elu celu softplus hardswish hardsigmoid hardtanh leaky_relu threshold glu
+    softshrink hardshrink log_sigmoid_forward _prelu_kernel floor_divide complex polar
+    sum mean amax amin max min argmax argmin var std var_mean std_mean prod any all
+    logsumexp linalg_vector_norm topk sort
+    _to_copy clone cat stack repeat roll flip tril triu where masked_fill
+    embedding index index_select gather slice_scatter select_scatter diag_embed
+    constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d
+    replication_pad1d replication_pad2d replication_pad3d
+    max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d
+    _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d
+    upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
+    pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im grid_sampler_2d grid_sampler_3d
+    _fft_r2c _fft_c2r _fft_c2c _thnn_fused_lstm_cell _thnn_fused_gru_cell
+    nll_loss_forward mse_loss smooth_l1_loss binary_cross_entropy_with_logits
+    zeros ones full arange linspace eye scalar_tensor zeros_like ones_like full_like
+    new_zeros new_ones new_full
+    native_dropout bernoulli rand randn randint rand_like randn_like randint_like
+""")
+_REPLAYABLE = _HEAVY | _BATCH_NORMS | _BLANK | _FULL_OVERWRITES | _OTHER_REPLAYABLE
+
+# These return their input's storage although their schemas do not say so.
+_UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
+
+# The positions of running statistics that are updated although the schema does not say so.
+_UNDECLARED_WRITES = {
+    **dict.fromkeys(_BATCH_NORMS, (3, 4)),
+    "batch_norm_update_stats": (1, 2),
+    "batch_norm_gather_stats": (3, 4),
+    "batch_norm_gather_stats_with_counts": (3, 4),
+}
+
+# Collectives go on using their tensors from other threads and streams after they return.
+_ASYNCHRONOUS_NAMESPACES = _names("c10d _c10d_functional c10d_functional _dtensor fsdp symm_mem")
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    name: str
+    is_view: bool = False
+    replayable: bool = False
+    writes: tuple[tuple[int, str], ...] = ()
+    """The position and name of each argument that it may write to."""
+    random: bool = False
+    heavy: bool = False
+    blank: bool = False
+    """Its result is uninitialised memory."""
+    full_overwrite: bool = False
+    """It writes every element of its first argument, and reads none."""
+    batch_norm: bool = False
+    asynchronous: bool = False
+
+
+@cache
+def facts_of(func: _torch.Operator) -> Facts:
+    schema = _torch.schema(func)
+    if schema is None:
+        return Facts(str(func))
+    namespace, _, name = schema.name.partition("::")
+    if namespace != "aten":
+        name = schema.name
+    declared = [
+        position
+        for position, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    aliases = any(result.alias_info is not None for result in schema.returns)
+    relabels = torch.Tag.inplace_view in func.tags and not name.startswith("resize")
+    if (aliases and not declared) or relabels or name in _UNDECLARED_VIEWS:
+        return Facts(str(func), is_view=True)
+
+    known = name in _REPLAYABLE or name.removesuffix("_") in _REPLAYABLE
+    known |= namespace == "aten" and torch.Tag.pointwise in func.tags
+    written = [*declared, *_UNDECLARED_WRITES.get(name, ())]
+    return Facts(
+        str(func),
+        replayable=known and declared in ([], [0]),
+        writes=tuple((position, schema.arguments[position].name) for position in written),
+        random=torch.Tag.nondeterministic_seeded in func.tags,
+        heavy=name in _HEAVY,
+        blank=name in _BLANK,
+        full_overwrite=name in _FULL_OVERWRITES,
+        batch_norm=name in _BATCH_NORMS,
+        asynchronous=namespace in _ASYNCHRONOUS_NAMESPACES,
+    )

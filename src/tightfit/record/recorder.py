@@ -1,0 +1,200 @@
+"""The dispatch mode that writes a forward call's operators to a tape."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._torch import Operator, Storage
+from .operators import Facts, facts_of
+from .state import RandomState, current_settings, default_generator
+from .storages import Storages
+from .tape import Input, Save, Tape, TapeOp
+from .tensors import View, arguments_tensors, extent, is_plain
+
+_LARGEST_CONSTANT = 4096
+"""A tensor on another device is copied into the tape if it has at most this many elements."""
+
+
+class Director(Protocol):
+    """Runs each operator, and acts between them."""
+
+    def run(self, op: TapeOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+
+    def recorded(self, op: TapeOp) -> None: ...
+
+
+class Recorder(_torch.DispatchMode):
+    def __init__(
+        self, tape: Tape, storages: Storages, director: Director, device: torch.device
+    ) -> None:
+        super().__init__()
+        self.tape = tape
+        self.storages = storages
+        self._director = director
+        self._device = device
+        self._default_dtype = torch.get_default_dtype()
+        self._nothing = torch.empty(0, device=device)
+
+    def storage_of(self, tensor: Tensor) -> Storage | None:
+        """The tensor's storage, if it is one that we can follow."""
+        followed = is_plain(tensor) and tensor.device == self._device
+        return tensor.untyped_storage() if followed else None
+
+    def save(self, tensor: Tensor) -> Save | None:
+        """Describe a tensor that autograd saves, or return None if it has to be held as it is."""
+        with _torch.unrecorded():
+            storage = self.storage_of(tensor)
+            if storage is None or (cell := self.storages.save(tensor, storage)) is None:
+                return None
+            watch = tensor.detach()
+            watch.data = self._nothing
+        number = _torch.sequence_number() - 1
+        return Save(cell, View.of(tensor), number, watch, _torch.version(tensor))
+
+    def __torch_dispatch__(
+        self,
+        func: Operator,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        facts = facts_of(func)
+        if facts.is_view:
+            return func(*args, **kwargs)
+
+        storages = self.storages
+        tensors = arguments_tensors([*args, *kwargs.values()] if kwargs else args)
+        inputs = [(tensor, self.storage_of(tensor)) for tensor in tensors]
+        written = self._written(facts, args, kwargs) if facts.writes else []
+        op = TapeOp(func, _torch.sequence_number())
+        replayable = facts.replayable and self._can_replay(facts, inputs, args)
+        if replayable:
+            self._capture(op, facts, args, kwargs)
+            # Reading may be what reveals that the target is shared with code we cannot see.
+            replayable = op.overwrites is None or self._owns(args[0])
+        for _, storage in written:
+            storages.before_write(storage)
+        armed = [
+            (tensor, storage)
+            for tensor, storage in inputs
+            if storage is not None and _torch.is_armed(tensor)
+        ]
+
+        result = self._director.run(op, args, kwargs)
+
+        for tensor, storage in armed:
+            if not _torch.is_armed(tensor) and (cell := storages.cells.get(id(storage))):
+                storages.after_read(cell, tensor, storage, trusted=facts.replayable)
+        self._take_results(op, facts, result, inputs, written, replayable)
+        if facts.asynchronous:
+            for tensor in (*tensors, *arguments_tensors([result])):
+                storage = self.storage_of(tensor)
+                if storage is not None and (cell := storages.cells.get(id(storage))):
+                    storages.expose(cell, storage)
+        self.tape.ops.append(op)
+        self._director.recorded(op)
+        self.tape.latest.clear()
+        return result
+
+    def _written(
+        self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> list[tuple[Tensor, Storage]]:
+        if facts.batch_norm and not args[5]:
+            return []
+        targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in facts.writes]
+        pairs = ((tensor, self.storage_of(tensor)) for tensor in arguments_tensors(targets))
+        return [(tensor, storage) for tensor, storage in pairs if storage is not None]
+
+    def _owns(self, tensor: Tensor) -> bool:
+        storage = self.storage_of(tensor)
+        cell = None if storage is None else self.storages.cells.get(id(storage))
+        return cell is not None and not cell.exposed
+
+    def _can_replay(
+        self, facts: Facts, inputs: list[tuple[Tensor, Storage | None]], args: Sequence[Any]
+    ) -> bool:
+        # A custom Function may pass anything that it makes to a kernel that we cannot see.
+        if not _torch.outside_custom_forward():
+            return False
+        for tensor, storage in inputs:
+            if storage is None and not (is_plain(tensor) and tensor.numel() <= _LARGEST_CONSTANT):
+                return False
+        if facts.writes and not facts.batch_norm and not self._owns(args[0]):
+            return False
+        if facts.heavy or facts.batch_norm:
+            return current_settings() == self.tape.settings
+        return torch.get_default_dtype() is self._default_dtype
+
+    def _capture(
+        self, op: TapeOp, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        """Write down the arguments, with each tensor replaced by its value and view."""
+        reads: dict[int, None] = {}
+        if facts.batch_norm and args[5]:
+            # In training the results do not depend on the running statistics, so the replay
+            # goes without them and cannot advance them twice.
+            args = (*args[:3], None, None, *args[5:])
+        blind = facts.full_overwrite and _fills(args[0])
+        op.args = tuple([self._describe(a, reads, blind and not at) for at, a in enumerate(args)])
+        if kwargs:
+            op.kwargs = {name: self._describe(a, reads, False) for name, a in kwargs.items()}
+        op.reads = tuple(reads)
+        if facts.writes and not facts.batch_norm and isinstance(op.args[0], Input):
+            op.overwrites = op.args[0].value
+        op.grad_enabled = torch.is_grad_enabled()
+        if facts.random:
+            given = (a for a in (*args, *kwargs.values()) if isinstance(a, torch.Generator))
+            op.random = RandomState(next(given, None) or default_generator(self._device))
+
+    def _describe(self, argument: Any, reads: dict[int, None], overwritten: bool) -> Any:
+        if isinstance(argument, list):
+            return [self._describe(item, reads, False) for item in argument]
+        if not isinstance(argument, Tensor):
+            return argument
+        if argument.device != self._device:
+            return argument.detach().clone()
+        described = self.storages.read(argument, argument.untyped_storage(), overwritten)
+        reads[described.value] = None
+        return described
+
+    def _take_results(
+        self,
+        op: TapeOp,
+        facts: Facts,
+        result: Any,
+        inputs: list[tuple[Tensor, Storage | None]],
+        written: list[tuple[Tensor, Storage]],
+        replayable: bool,
+    ) -> None:
+        storages = self.storages
+        producer = len(self.tape.ops) if replayable else None
+        makes, results = [], []
+        for tensor, storage in written:
+            if cell := storages.cells.get(id(storage)):
+                in_place = producer if op.overwrites is not None else None
+                value = storages.written(cell, tensor, storage, in_place)
+                if in_place is not None:
+                    self.tape.latest[value] = storage
+                    makes.append(value)
+                    results.append(0)
+        for position, tensor in enumerate(arguments_tensors([result])):
+            fresh = self.storage_of(tensor)
+            if fresh is None or id(fresh) in storages.cells:
+                continue
+            if not any(fresh is storage for _, storage in inputs):
+                makes.append(storages.create(tensor, fresh, producer, facts.blank))
+                self.tape.latest[makes[-1]] = fresh
+                results.append(position)
+                op.new_bytes += fresh.nbytes()
+        if replayable:
+            op.makes, op.results = tuple(makes), tuple(results)
+
+
+def _fills(tensor: Any) -> bool:
+    """Whether writing every element of the tensor writes every byte of its storage."""
+    nbytes = tensor.untyped_storage().nbytes()
+    return bool(tensor.numel() * tensor.itemsize == len(extent(tensor)) == nbytes)

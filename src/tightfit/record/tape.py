@@ -1,0 +1,109 @@
+"""The tape: everything that one forward call needs in order to be replayed."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._torch import Operator, Storage
+from .measure import Cost
+from .state import RandomState, Settings, current_settings
+from .tensors import View
+
+
+@dataclass(slots=True)
+class Contents:
+    """What a storage holds between two writes. It becomes a ``graph.Value``."""
+
+    nbytes: int
+    born: int
+    producer: int | None = None
+    freed: int | None = None
+    """Set when a write replaces it. The last contents are freed with their storage."""
+    read: bool = False
+    """A replayable operator read it."""
+    blank: bool = False
+    """Uninitialised memory."""
+    weight: Storage | None = None
+    """For a weight or an input that replays read in place: its storage."""
+    guard: tuple[Tensor, int] | None = None
+    """For the same: a tensor that counts writes to it, and the count when it was read."""
+
+
+@dataclass(slots=True)
+class Cell:
+    """One storage that forward made."""
+
+    storage: "weakref.ref[Storage]"
+    nbytes: int
+    first_op: int
+    value: int = -1
+    """Its latest contents."""
+    last_op: int | None = None
+    """The last operator during which the model held it; None while it still does."""
+    saved: bool = False
+    exposed: bool = False
+    """Code that we cannot see may use it at any time, so it is neither dropped nor moved."""
+    pinned: Storage | None = None
+    """The storage itself, if it is both saved and exposed."""
+
+
+class Input(NamedTuple):
+    """A tensor argument of a recorded operator."""
+
+    value: int
+    view: View
+
+
+class Origin(NamedTuple):
+    """Where an operator comes from, and what it costs."""
+
+    module: str
+    source: str
+    cost: Cost
+
+
+@dataclass(slots=True)
+class TapeOp:
+    func: Operator
+    node_number: int
+    reads: tuple[int, ...] = ()
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    overwrites: int | None = None
+    makes: tuple[int, ...] = ()
+    results: tuple[int, ...] = ()
+    """The position of each of ``makes`` among the operator's tensor results."""
+    new_bytes: int = 0
+    random: RandomState | None = None
+    grad_enabled: bool = False
+    origin: Origin | None = None
+
+
+@dataclass(slots=True)
+class Save:
+    """A tensor that autograd saved. It means its storage's last contents, as it does in eager."""
+
+    cell: Cell
+    view: View
+    node_number: int
+    watch: Tensor
+    """An empty tensor that shares the saved tensor's count of writes."""
+    version: int
+
+
+@dataclass
+class Tape:
+    ops: list[TapeOp] = field(default_factory=list)
+    values: list[Contents] = field(default_factory=list)
+    cells: list[Cell] = field(default_factory=list)
+    latest: dict[int, Storage] = field(default_factory=dict)
+    """The results of the operator that just ran, for as long as a plan may ask to keep them."""
+    settings: Settings = field(default_factory=current_settings)
+    outside_bytes: int = 0
+    """Inputs and other tensors that forward uses but did not make, weights aside."""
+
+    def add_value(self, contents: Contents) -> int:
+        self.values.append(contents)
+        return len(self.values) - 1

@@ -1,0 +1,166 @@
+"""A finished tape without its tensors: what later calls are matched with, and graphs made from."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
+
+from .._torch import Operator
+from ..graph import Graph, Op, Stage, Value
+from .backward import Backward
+from .gradients import node_bytes
+from .operators import facts_of
+from .replay import inputs_of
+from .tape import Cell, Origin, Save, Tape, TapeOp
+
+_REPLAY_SECONDS = 25e-6
+"""The host's time for rebuilding an operator's arguments."""
+
+
+class Signature(NamedTuple):
+    """What two calls' operators must have in common for one plan to serve both.
+
+    Scalars and views may differ, since replays take them from their own call's tape.
+    """
+
+    func: Operator
+    reads: tuple[int, ...]
+    makes: tuple[int, ...]
+    new_bytes: int
+    values: int
+    """How many values exist afterwards, which exposes any difference in raw writes."""
+
+
+def signature(tape: Tape, op: TapeOp) -> Signature:
+    """The signature of the operator that was recorded last."""
+    return Signature(op.func, op.reads, op.makes, op.new_bytes, len(tape.values))
+
+
+def ending(tape: Tape, saves: Sequence[Save], escaped: Sequence[Cell], first_node: int) -> object:
+    """What two calls must have in common beside their operators."""
+    return (
+        len(tape.values),
+        tuple((save.cell.value, save.node_number - first_node) for save in saves),
+        tuple(cell.value for cell in escaped),
+    )
+
+
+class Trace:
+    def __init__(
+        self,
+        tape: Tape,
+        signatures: list[Signature],
+        ending: object,
+        saves: Sequence[Save],
+        backward: Backward,
+    ) -> None:
+        self.signatures = signatures
+        self.ending = ending
+        self.origins: list[Origin] = [op.origin for op in tape.ops if op.origin]
+        self.backward = backward
+        self.outside_bytes = tape.outside_bytes
+        self.values, live_bytes = _values(tape, {save.cell.value for save in saves})
+        self.output_bytes = live_bytes.pop()
+        """What the model's caller can still reach when forward returns."""
+        self.saved_bytes = sum(self.values[v].nbytes for v in {save.cell.value for save in saves})
+        self._ops = [
+            Op(
+                name=facts_of(op.func).name,
+                reads=tuple(inputs_of(tape, index)) if op.makes else (),
+                makes=op.makes,
+                seconds=0.0,
+                live_bytes=live,
+                overwrites=op.overwrites if op.makes else None,
+                heavy=facts_of(op.func).heavy,
+                module=origin.module,
+                source=origin.source,
+            )
+            for index, (op, live, origin) in enumerate(
+                zip(tape.ops, live_bytes, self.origins, strict=True)
+            )
+        ]
+        replay_inputs = (value for op in self._ops for value in op.reads)
+        roots = {value for value in replay_inputs if self.values[value].producer is None}
+        self.needed = frozenset(roots | {save.cell.value for save in saves})
+        """The values that a call keeping everything holds."""
+        by_products = self.output_bytes - sum(seed.nbytes for seed in backward.seeds)
+        self.has_by_products = bool(saves) and by_products > max(live_bytes, default=0) / 100
+        self._node_numbers = [op.node_number for op in tape.ops]
+        staged = [node for node in backward.nodes if node.uses]
+        stage_of = {id(save): stage for stage, node in enumerate(staged) for save in node.saves}
+        self.stage_of_save = [stage_of.get(id(save)) for save in saves]
+        self.stage_of_node = {node.number: stage for stage, node in enumerate(staged)}
+        for node in backward.nodes:
+            node.saves = []
+
+    def workspace_bytes(self, index: int) -> int:
+        peak, new_bytes = self.origins[index].cost.peak_bytes, self.signatures[index].new_bytes
+        # Memory cannot be measured under the user's own profiler.
+        return 2 * new_bytes if peak is None else max(0, peak - new_bytes)
+
+    def graph(self, accumulating: bool, pessimistic: bool = False) -> Graph:
+        """The graph as measured so far, with no bases and no links."""
+        ops = [
+            replace(
+                op,
+                seconds=_REPLAY_SECONDS + _known(origin.cost.seconds),
+                workspace_bytes=self.workspace_bytes(index),
+            )
+            for index, (op, origin) in enumerate(zip(self._ops, self.origins, strict=True))
+        ]
+        replay_inputs = {value for op in ops for value in op.reads}
+        turn_bytes = self.output_bytes + self.backward.loss_bytes
+        stages: list[Stage] = []
+        all_bytes = node_bytes(self.backward, self.values, accumulating, pessimistic)
+        for node, (entry, peak, after) in zip(self.backward.nodes, all_bytes, strict=True):
+            seconds = _known(node.cost.seconds)
+            if node.uses:
+                if node.custom:  # It gets private copies of what replays may still need.
+                    peak += sum(self.values[v].nbytes for v in node.uses if v in replay_inputs)
+                op = min(bisect_right(self._node_numbers, node.number), len(ops) - 1)
+                stages.append(Stage(node.name, op, node.uses, seconds, entry, peak, after))
+            elif stages:
+                last = stages[-1]
+                tail = max(last.tail_bytes, peak, after)
+                stages[-1] = replace(last, seconds=last.seconds + seconds, tail_bytes=tail)
+            else:
+                turn_bytes = max(turn_bytes, self.output_bytes + max(peak, after))
+        return Graph(tuple(ops), self.values, tuple(stages), turn_bytes)
+
+
+def _known(seconds: float) -> float:
+    return seconds if math.isfinite(seconds) else 0.0
+
+
+def _values(tape: Tape, saved: set[int]) -> tuple[tuple[Value, ...], list[int]]:
+    """The tape's values, and the bytes that the model holds at each operator and at the turn."""
+    turn = len(tape.ops)
+    change = [0] * (turn + 2)
+    freed = {}
+    for cell in tape.cells:
+        last_op = turn if cell.last_op is None or cell.pinned is not None else cell.last_op
+        freed[cell.value] = last_op = max(last_op, tape.values[cell.value].born)
+        change[cell.first_op] += cell.nbytes
+        change[last_op + 1] -= cell.nbytes
+    values = []
+    for number, contents in enumerate(tape.values):
+        if contents.weight is not None:
+            values.append(Value(0, contents.born, contents.born))
+            continue
+        is_root = contents.producer is None
+        if contents.freed is None:
+            # What escapes can be written unseen, unless autograd forbids that by saving it.
+            last_op = freed[number]
+            storable = last_op < turn or number in saved
+        else:
+            last_op, storable = contents.freed, False
+            if is_root and contents.read and last_op < contents.born:  # A copy of an input.
+                change[contents.born] += contents.nbytes
+                change[contents.born + 1] -= contents.nbytes
+        last_op = max(last_op, contents.born)
+        values.append(
+            Value(contents.nbytes, contents.born, last_op, contents.producer, storable or is_root)
+        )
+    return tuple(values), list(accumulate(change[:-1]))

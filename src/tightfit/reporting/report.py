@@ -1,0 +1,107 @@
+"""The report on a step, and its text form."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..units import format_bytes, format_seconds
+
+_MOST_ROWS = 40
+_MODES = {
+    "planned": "The step ran on a plan.",
+    "cautious": "The step ran cautiously, and recomputed forward for its backward. "
+    "The next step like it runs on a plan.",
+    "plain": "Everything fits, so the step ran unrecorded.",
+}
+
+
+@dataclass
+class Decisions:
+    """Bytes of activations by what the plan does with them."""
+
+    keep_bytes: int = 0
+    recompute_bytes: int = 0
+    offload_bytes: int = 0
+    recompute_seconds: float = 0.0
+
+    def add(self, other: "Decisions") -> None:
+        self.keep_bytes += other.keep_bytes
+        self.recompute_bytes += other.recompute_bytes
+        self.offload_bytes += other.offload_bytes
+        self.recompute_seconds += other.recompute_seconds
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What ``tightfit.report`` returns. Print it, or read its fields."""
+
+    mode: Literal["planned", "cautious", "plain"]
+    budget_bytes: int | None
+    """None for ``budget="min"``."""
+    predicted_peak_bytes: int
+    measured_peak_bytes: int | None
+    """The ledger's high-water mark; None if the step ran unrecorded."""
+    plain_peak_bytes: int
+    """The predicted peak without tightfit."""
+    peak_place: str
+    predicted_seconds: float
+    measured_seconds: float | None
+    plain_seconds: float
+    bytes_by_kind: dict[str, int]
+    decisions: dict[str, Decisions]
+    """By the name of the module that makes each activation."""
+    code: str = field(default="")
+    """The generated Python that the step ran."""
+
+    def __repr__(self) -> str:
+        budget = (
+            "as little as possible"
+            if self.budget_bytes is None
+            else format_bytes(self.budget_bytes)
+        )
+        peaks = (self.predicted_peak_bytes, self.measured_peak_bytes, self.plain_peak_bytes)
+        times = (self.predicted_seconds, self.measured_seconds, self.plain_seconds)
+        totals = [
+            ["", "predicted", "measured", "without tightfit"],
+            ["peak", *("-" if peak is None else format_bytes(peak) for peak in peaks)],
+            ["time", *("-" if time is None else format_seconds(time) for time in times)],
+        ]
+        kinds = [[kind, format_bytes(nbytes)] for kind, nbytes in self.bytes_by_kind.items()]
+        sections = [
+            f"Budget: {budget}. {_MODES[self.mode]}",
+            f"{_table(totals)}\nThe peak is in {self.peak_place}.",
+            _table([["kind", "bytes"], *kinds]),
+            _table([["module", "keep", "recompute", "offload", "recompute time"], *self._rows()]),
+        ]
+        return "\n\n".join(sections)
+
+    def _rows(self) -> list[list[str]]:
+        """One row per module, cut to the deepest level of names at which the table stays short."""
+        rows = self._grouped(1)
+        for depth in range(2, 1 + max((name.count(".") + 1 for name in self.decisions), default=0)):
+            if len(deeper := self._grouped(depth)) <= _MOST_ROWS:
+                rows = deeper
+        return [
+            [
+                re.sub(r"\s", " ", name) or "(the model itself)",
+                *(
+                    format_bytes(n) if n else "-"
+                    for n in (d.keep_bytes, d.recompute_bytes, d.offload_bytes)
+                ),
+                format_seconds(d.recompute_seconds) if d.recompute_seconds else "-",
+            ]
+            for name, d in rows.items()
+        ]
+
+    def _grouped(self, depth: int) -> dict[str, Decisions]:
+        groups: dict[str, Decisions] = {}
+        for name, decisions in self.decisions.items():
+            groups.setdefault(".".join(name.split(".")[:depth]), Decisions()).add(decisions)
+        return groups
+
+
+def _table(rows: list[list[str]]) -> str:
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows
+    )

@@ -1,0 +1,72 @@
+"""Sums a plan up into a report."""
+
+from dataclasses import replace
+
+from ..graph import Graph, Plan, StepKind
+from ..plan import Planner
+from ..runtime.route import peak_place
+from ..runtime.site import Outcome
+from .report import Decisions, Report
+
+
+def build_report(outcome: Outcome, budget_bytes: int | None) -> Report:
+    program, footprint, trace = outcome.program, outcome.footprint, outcome.route.trace
+    graph, price = program.graph, program.price
+    whole = replace(
+        trace.graph(program.accumulating),
+        forward_base_bytes=graph.forward_base_bytes or graph.backward_base_bytes,
+        backward_base_bytes=graph.backward_base_bytes,
+    )
+    plain = Planner(whole).keep_all.price
+    decisions = _decisions(graph, program.plan)
+    total = Decisions()
+    for part in decisions.values():
+        total.add(part)
+    return Report(
+        mode="plain" if not outcome.stopwatch else "cautious" if graph.restart else "planned",
+        budget_bytes=budget_bytes,
+        predicted_peak_bytes=price.peak_bytes,
+        measured_peak_bytes=outcome.peak_bytes,
+        plain_peak_bytes=plain.peak_bytes,
+        peak_place=peak_place(graph, program),
+        predicted_seconds=plain.seconds
+        + price.recompute_seconds
+        + price.stall_seconds
+        + price.tax_seconds,
+        measured_seconds=outcome.stopwatch.seconds() if outcome.stopwatch else None,
+        plain_seconds=plain.seconds,
+        bytes_by_kind={
+            "weights": footprint.weight_bytes,
+            "gradients": footprint.trainable_bytes,
+            "optimizer state": footprint.optimizer_bytes,
+            "inputs and other tensors": max(footprint.other_bytes, trace.outside_bytes),
+            "activations kept": total.keep_bytes,
+            "activations recomputed": total.recompute_bytes,
+            "activations offloaded": total.offload_bytes,
+        },
+        decisions=decisions,
+        code=program.code,
+    )
+
+
+def _decisions(graph: Graph, plan: Plan) -> dict[str, Decisions]:
+    timeline = plan.timeline
+    offloaded = {copy.value for copy in plan.prefetches}
+    stored = {span.value for span in plan.spans if span.start <= timeline.restored < span.end}
+    by_module: dict[str, Decisions] = {}
+
+    def of(op: int) -> Decisions:
+        module = graph.ops[min(op, len(graph.ops) - 1)].module
+        return by_module.setdefault(module, Decisions())
+
+    for number in sorted(graph.saved | stored | offloaded):
+        value = graph.values[number]
+        if number in offloaded:
+            of(value.born).offload_bytes += value.nbytes
+        elif number in stored:
+            of(value.born).keep_bytes += value.nbytes
+        else:
+            of(value.born).recompute_bytes += value.nbytes
+    for op in timeline.indices[timeline.kinds == StepKind.REPLAY].tolist():
+        of(op).recompute_seconds += graph.ops[op].seconds
+    return by_module

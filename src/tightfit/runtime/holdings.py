@@ -1,0 +1,206 @@
+"""The storages that one call holds, and the operations that generated code does on them."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from .._torch import Operator, Storage
+from ..errors import OffloadError
+from ..graph import SMALLEST_TRANSFER_BYTES, ancestry
+from ..record.measure import Probe
+from ..record.replay import inputs_of, replay
+from ..record.tape import Tape
+from ..transfer import Parcel, Store
+from .ledger import Ledger
+
+
+class Served:
+    """The part of a saved-tensor handle that generated code fills in."""
+
+    __slots__ = ("__weakref__", "storage")
+
+    def __init__(self) -> None:
+        self.storage: Storage | None = None
+
+
+class Holdings:
+    """Roots stay recoverable at all times, so any other value can be dropped at any time."""
+
+    def __init__(self, tape: Tape, ledger: Ledger, stores: Sequence[Store]) -> None:
+        self.tape = tape
+        self.held: dict[int, Storage] = {}
+        self.held_bytes = 0
+        self.keeps_saved = False
+        """Hold whatever autograd saves, as eager does."""
+        self.keeps_roots = False
+        """Ignore the plan's releases of roots, because a later backward may need them."""
+        self.intact = True
+        """False once values that a plan may expect have been given up."""
+        self.handles: list[list[tuple[int, weakref.ref[Served]]]] = []
+        """Each stage's handles, with their values."""
+        self.probe: Probe | None = None
+        self.replay_peak_bytes = 0
+        self._ledger = ledger
+        self._stores = stores
+        self._parcels: dict[int, tuple[int, Parcel]] = {}
+        self._spare_roots: dict[int, Storage] = {}
+        self._idle_roots: list[int] = []
+
+    # What generated code calls.
+
+    def keep(self, value: int) -> None:
+        """Hold a result of the forward operator that just ran."""
+        self.hold(value, self.tape.latest[value])
+
+    def hold(self, value: int, storage: Storage) -> None:
+        if value not in self.held:
+            self.held_bytes += self.tape.values[value].nbytes
+        self.held[value] = storage
+
+    def offload(self, value: int, store_name: str) -> None:
+        link = next(n for n, store in enumerate(self._stores) if store.name == store_name)
+        if value in self.held and value not in self._parcels:
+            self._parcels[value] = link, self._stores[link].offload(self.held[value])
+
+    def prefetch(self, value: int) -> None:
+        storage = self._parcels[value][1].fetch()
+        self._ledger.track(storage)
+        self.hold(value, storage)
+
+    def wait(self, value: int) -> None:
+        if value in self._parcels:
+            self._parcels[value][1].wait()
+
+    def release(self, value: int) -> None:
+        self.wait(value)
+        if value in self.held:
+            storage = self.held.pop(value)
+            self.held_bytes -= self.tape.values[value].nbytes
+            if self.keeps_roots and self._is_root(value) and value not in self._parcels:
+                self._spare_roots[value] = storage
+
+    def replay(self, index: int, func: Operator, *given: Storage) -> list[Storage]:
+        op = self.tape.ops[index]
+        work = partial(replay, self.tape, index, func, given)
+        results = self.probe.measure(op.origin.cost, work) if self.probe and op.origin else work()
+        allocated = op.origin.cost.peak_bytes if op.origin else None
+        peak = self._ledger.live_bytes + (allocated or op.new_bytes)
+        self.replay_peak_bytes = max(self.replay_peak_bytes, peak)
+        for storage in results:
+            self._ledger.track(storage)
+        return results
+
+    def serve(self, stage: int) -> None:
+        """Give a stage's values to its handles, which autograd frees when the node is done."""
+        for value, reference in self.handles[stage]:
+            if (handle := reference()) is not None:
+                handle.storage = self.held[value]
+
+    # What the recorder tells us.
+
+    def allocated(self, storage: Storage) -> None:
+        self._ledger.track(storage)
+
+    def saved(self, value: int, storage: Storage) -> None:
+        if (self.keeps_saved or self._is_root(value)) and not self._has(value):
+            self.hold(value, storage)
+
+    def preserve(self, value: int, storage: Storage) -> None:
+        self.wait(value)
+        if value in self.held or value not in self._parcels:
+            self.hold(value, storage)
+
+    def detached(self, value: int) -> None:
+        if not (self._is_root(value) and self.tape.values[value].read):
+            self._discard(value)
+        elif value in self.held:
+            self._ledger.track(self.held[value])
+            self._idle_roots.append(value)
+
+    def let_go(self, value: int) -> None:
+        if self._is_root(value):
+            self._idle_roots.append(value)
+
+    # What happens off the plan.
+
+    def give_up(self) -> None:
+        """Drop all that can be recomputed."""
+        self.intact = self.keeps_saved = False
+        for value, storage in self._spare_roots.items():
+            self.hold(value, storage)
+        self._spare_roots.clear()
+        for value in self.held.keys() | self._parcels.keys():
+            if not self._is_root(value):
+                self._discard(value)
+
+    def evict_roots(self, only_idle: bool) -> None:
+        """Offload the roots that are worth it, and wait for the copies."""
+        values, self._idle_roots = self._idle_roots if only_idle else list(self.held), []
+        for value in values:
+            nbytes = self.tape.values[value].nbytes
+            if value in self.held and self._is_root(value) and nbytes >= SMALLEST_TRANSFER_BYTES:
+                roomy = (store for store in self._stores if store.plannable_bytes() >= nbytes)
+                if store := next(roomy, None):
+                    self.offload(value, store.name)
+                if value in self._parcels:
+                    self.release(value)
+
+    def offloaded(self) -> dict[int, int]:
+        """The link of each value that is only in a store."""
+        return {value: link for value, (link, _) in self._parcels.items() if value not in self.held}
+
+    def retain(self, values: frozenset[int]) -> None:
+        for value in (self.held.keys() | self._parcels.keys()) - values:
+            self._discard(value)
+
+    def settle(self) -> None:
+        """Wait for every copy in flight."""
+        for value in self._parcels:
+            self.wait(value)
+
+    def needs(self, value: int) -> bool:
+        """Whether the storage that a handle was served will be used again."""
+        return value in self.held or value in self._spare_roots
+
+    def recover(self, wanted: int) -> Storage:
+        """Rebuild one value on demand, holding no more than its own chain needs."""
+        tape = self.tape
+        present = self.held.keys() | self._parcels.keys()
+        chain = ancestry(tape.ops, tape.values, [wanted], present)
+        last_read = {value: index for index in chain for value in tape.ops[index].reads}
+        made: dict[int, Storage] = {}
+        for index in chain:
+            op = tape.ops[index]
+            given = {v: made[v] if v in made else self._stored(v) for v in inputs_of(tape, index)}
+            if op.overwrites is not None:
+                given[op.overwrites] = given[op.overwrites].clone()
+            made.update(zip(op.makes, self.replay(index, op.func, *given.values()), strict=True))
+            for value in (*given, *op.makes):
+                if last_read.get(value, index) == index and value != wanted:
+                    made.pop(value, None)
+        return made[wanted] if chain else self._stored(wanted)
+
+    def _stored(self, value: int) -> Storage:
+        if value in self._spare_roots:
+            return self._spare_roots[value]
+        if value in self.held:
+            self.wait(value)
+            return self.held[value]
+        storage = self._parcels[value][1].fetch()
+        self._ledger.track(storage)
+        self.wait(value)
+        return storage
+
+    def _is_root(self, value: int) -> bool:
+        return self.tape.values[value].producer is None
+
+    def _has(self, value: int) -> bool:
+        return value in self.held or value in self._parcels
+
+    def _discard(self, value: int) -> None:
+        with suppress(OffloadError):  # Nobody will read this copy.
+            self.wait(value)
+        self._parcels.pop(value, None)
+        if self.held.pop(value, None) is not None:
+            self.held_bytes -= self.tape.values[value].nbytes

@@ -1,0 +1,56 @@
+"""A checked plan, compiled from its generated source."""
+
+import linecache
+import weakref
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..codegen import generate
+from ..graph import Graph
+from ..plan import Trial, check
+from .holdings import Holdings
+
+_serial_numbers = count(1)
+
+
+class Program:
+    def __init__(self, graph: Graph, trial: Trial, accumulating: bool) -> None:
+        self.graph, self.plan, self.price = graph, trial.plan, trial.price
+        self.accumulating = accumulating
+        """Whether it counts on the weights' gradients existing already."""
+        check(graph, self.plan, self.price.peak_bytes)
+        self.code = generate(graph, self.plan)
+        namespace = _execute(self.code)
+        weakref.finalize(self, linecache.cache.pop, namespace["__file__"], None)
+        self.forward: Callable[[Holdings], Iterator[int | None]] = namespace["forward"]
+        self.stages: list[Callable[[Holdings], None]] = [
+            namespace[f"stage_{number}"] for number in range(len(graph.stages))
+        ]
+
+        profile, timeline = self.price.profile, self.plan.timeline
+        self.forward_bytes = int(profile[: timeline.turn + 1].max()) - graph.forward_base_bytes
+        """The peak of forward, above its base."""
+        still_to_come = np.maximum.accumulate(profile[::-1])[::-1] - graph.backward_base_bytes
+        starts = [timeline.turn + 1, *(node + 2 for node in timeline.nodes)]
+        self.backward_bytes: list[int] = [*np.append(still_to_come, 0)[starts].tolist()]
+        """The peak from each stage on, above backward's base."""
+        self.link_bytes = [0] * len(graph.links)
+        for copy in self.plan.offloads:
+            self.link_bytes[copy.link] += graph.values[copy.value].nbytes
+
+    @property
+    def keeps_all(self) -> bool:
+        return not (self.price.recompute_seconds or self.plan.offloads)
+
+
+def _execute(code: str) -> dict[str, Any]:
+    """Run the source under a name that tracebacks and debuggers can show lines for."""
+    filename = f"<tightfit plan {next(_serial_numbers)}>"
+    linecache.cache[filename] = len(code), None, code.splitlines(keepends=True), filename
+    namespace = {"__file__": filename, "aten": torch.ops.aten}
+    exec(compile(code, filename, "exec"), namespace)
+    return namespace

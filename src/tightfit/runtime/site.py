@@ -1,0 +1,101 @@
+"""What all calls of one model on one device share."""
+
+import os
+import weakref
+from dataclasses import dataclass, replace
+
+import torch
+from torch.optim import Optimizer
+
+from ..errors import BudgetError
+from ..graph import Link
+from ..options import Options
+from ..record.measure import Stopwatch
+from ..transfer import CudaStreams, DiskStore, HostStore, Store
+from .footprint import Footprint, Weights
+from .holdings import Holdings
+from .ledger import Ledger
+from .limits import Limit, resolve_host_limit, resolve_limit
+from .program import Program
+from .route import Need, Route
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How the latest step went."""
+
+    route: Route
+    program: Program
+    footprint: Footprint
+    peak_bytes: int | None = None
+    """The ledger's high-water mark; None if the step was not recorded."""
+    stopwatch: Stopwatch | None = None
+
+
+def open_stores(options: Options, device: torch.device) -> list[Store]:
+    """The places to offload to, fastest first."""
+    streams = CudaStreams(device) if device.type == "cuda" else None
+    stores: list[Store] = []
+    if streams and options.host:
+        stores.append(HostStore(streams, resolve_host_limit(options.host_limit)))
+    if options.disk:
+        stores.append(DiskStore(options.disk, streams))
+    return stores
+
+
+class Site:
+    def __init__(
+        self,
+        options: Options,
+        device: torch.device,
+        weights: Weights,
+        optimizers: "weakref.WeakSet[Optimizer]",
+    ) -> None:
+        self.device = device
+        self.process = os.getpid()
+        self.ledger = Ledger()
+        self.stores = open_stores(options, device)
+        self._links = [store.link for store in self.stores]
+        self._optimizers = optimizers
+        own = self.footprint(weights)
+        self.limit: Limit = resolve_limit(options.budget, device, own.weight_bytes)
+        self.holdings: weakref.WeakSet[Holdings] = weakref.WeakSet()
+        """Those of every call whose backward may still come."""
+        self.latest_backward: tuple[int, int] = -1, 0
+        """The backward pass that last reached a call, and the ``id`` of the first such call."""
+        self.outcome: Outcome | None = None
+
+    def footprint(self, weights: Weights) -> Footprint:
+        return weights.footprint(self.device, self._optimizers, self.ledger.live_bytes)
+
+    def links(self) -> tuple[Link, ...]:
+        """The stores as the planner sees them, with the room that they have now."""
+        return tuple(
+            replace(link, capacity_bytes=min(link.capacity_bytes, store.plannable_bytes()))
+            for link, store in zip(self._links, self.stores, strict=True)
+        )
+
+    def has_room(self, program: Program) -> bool:
+        needs = zip(self.stores, program.link_bytes, strict=False)
+        return all(nbytes <= store.plannable_bytes() for store, nbytes in needs)
+
+    def held_bytes(self, excluding: Holdings | None = None) -> int:
+        return sum(holdings.held_bytes for holdings in self.holdings if holdings is not excluding)
+
+    def give_up(self) -> None:
+        """Make every live call drop all that it can."""
+        for holdings in list(self.holdings):
+            holdings.give_up()
+            holdings.evict_roots(only_idle=True)
+
+    def budget_error(self, need: Need, ops: int) -> BudgetError:
+        assert self.limit.budget_bytes is not None
+        has_disk = any(isinstance(store, DiskStore) for store in self.stores)
+        remedy = (
+            "Raise the budget or shrink the batch."
+            if has_disk
+            else "Raise the budget, shrink the batch, or pass offload=True."
+        )
+        # A little more, so that a loss kept from the previous step does not tip it over.
+        minimum = self.limit.budget_for(need.nbytes + need.nbytes // 1000 + 4096, ops)
+        return BudgetError(self.limit.budget_bytes, minimum, need.place, remedy)

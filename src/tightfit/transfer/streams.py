@@ -1,0 +1,46 @@
+"""The little of CUDA that transfers use, behind an interface that tests can stand in for."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Stream(Protocol):
+    def record_event(self) -> Any: ...
+
+    def wait_event(self, event: Any) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Streams(Protocol):
+    device: torch.device
+
+    def current(self) -> Stream:
+        """The stream that compute is running on right now."""
+
+    def create(self) -> Stream: ...
+
+    def copy(self, target: Tensor, source: Tensor, stream: Stream) -> None:
+        """Queue a copy. It keeps neither tensor alive."""
+
+    def pinned(self, nbytes: int) -> Tensor: ...
+
+
+class CudaStreams:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def current(self) -> Stream:
+        return torch.cuda.current_stream(self.device)
+
+    def create(self) -> Stream:
+        return torch.cuda.Stream(self.device)
+
+    def copy(self, target: Tensor, source: Tensor, stream: Any) -> None:
+        with torch.cuda.stream(stream):
+            target.copy_(source, non_blocking=True)
+
+    def pinned(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)

@@ -1,0 +1,78 @@
+"""The object that stands in for a model's ``forward``."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .options import Options
+from .runtime import optimizers
+from .runtime.controller import Controller
+
+_ATTRIBUTE = "_tightfit"
+
+
+class BudgetedForward:
+    """Set on the instance, so the class, the names and the ``state_dict`` stay as they are.
+
+    It is an object and not a closure, so a deep copy or a pickle of the model gets its own
+    wrapper around its own weights.
+    """
+
+    def __init__(
+        self, model: nn.Module, inner: Callable[..., Any] | None, options: Options | None
+    ) -> None:
+        self._model = model
+        self._inner = inner
+        """The instance's earlier ``forward``, if it had one beside its class's."""
+        self.controller: Controller | None = None
+        self.use(Controller(options) if options else None)
+
+    @staticmethod
+    def of(model: nn.Module) -> "BudgetedForward | None":
+        return vars(model).get(_ATTRIBUTE)
+
+    @staticmethod
+    def install(model: nn.Module) -> "BudgetedForward":
+        wrapper = BudgetedForward.of(model)
+        if wrapper is None:
+            wrapper = BudgetedForward(model, vars(model).get("forward"), None)
+            vars(model).update({"forward": wrapper, _ATTRIBUTE: wrapper})
+        return wrapper
+
+    def uninstall(self) -> None:
+        self.use(None)
+        attributes = vars(self._model)
+        # If another library has wrapped us since, we stay in its chain and do nothing.
+        if attributes.get("forward") is self:
+            del attributes["forward"], attributes[_ATTRIBUTE]
+            if self._inner is not None:
+                attributes["forward"] = self._inner
+
+    def use(self, controller: Controller | None) -> None:
+        if self.controller:
+            optimizers.unwatch(self.controller)
+        self.controller = controller
+        if controller:
+            optimizers.watch(controller, self._model)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._inner or MethodType(type(self._model).forward, self._model)
+
+    def __getattr__(self, name: str) -> Any:
+        # Libraries inspect a model's forward through these.
+        if name in ("__name__", "__qualname__", "__code__", "__globals__", "__annotations__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.controller is None or torch.compiler.is_exporting():
+            return self.__wrapped__(*args, **kwargs)
+        return self.controller(self._model, self.__wrapped__, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = self.controller.options if self.controller else None
+        return BudgetedForward, (self._model, self._inner, options)
