@@ -15,12 +15,16 @@ backward node reads its saved tensors. Numbers are positions on the call's tape.
 """'''
 
 
-def generate(graph: Graph, plan: Plan) -> str:
-    """Source that defines the generator ``forward(run)`` and ``stage_N(run)`` for each stage."""
+_LONGEST_BODY = 100
+"""Longer functions are cut into parts. Compiling takes kilobytes of memory for each line."""
+
+
+def generate(graph: Graph, plan: Plan) -> list[str]:
+    """Top-level blocks that define the generator ``forward(run)`` and each ``stage_N(run)``."""
     writer = _Writer(graph)
     for kind, index, actions in plan.steps():
         writer.step(kind, index, actions)
-    return writer.text()
+    return writer.blocks
 
 
 def _comment(*parts: str) -> str:
@@ -32,39 +36,50 @@ def _comment(*parts: str) -> str:
 class _Writer:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.forward: list[str] = []
-        self.stages: list[list[str]] = []
+        self.blocks = [_HEADER]
+        self.function = "forward"
+        self.parts: list[str] = []
+        """Calls of the current function's finished parts."""
         self.lines: list[str] = []
-        """The body of the stage that is being written."""
         self.locals: set[int] = set()
         self.unstored: dict[int, None] = {}
-        """Values that the stage has recomputed and so far holds only in a local."""
+        """Values that were recomputed here, and so far are held only in a local."""
         self.place = ""
 
-    def text(self) -> str:
-        functions = [("def forward(run):", [*self.forward, "yield None"])]
-        for number, body in enumerate(self.stages):
-            stage = self.graph.stages[number]
-            title = _comment(stage.name, self.graph.ops[stage.op].module)
-            functions.append((f"def stage_{number}(run):  {title}", body))
-        blocks = ["\n    ".join([head, *body]) for head, body in functions]
-        return "\n\n\n".join([_HEADER, *blocks]) + "\n"
-
     def step(self, kind: StepKind, index: int, actions: list[Action]) -> None:
+        if len(self.lines) > _LONGEST_BODY and kind in (StepKind.FORWARD, StepKind.REPLAY):
+            part = f"{self.function}_part_{len(self.parts)}(run)"
+            self._store_all()
+            self._write(f"def {part}:", self.lines)
+            self.parts.append(f"yield from {part}" if kind is StepKind.FORWARD else part)
         if kind is StepKind.FORWARD:
             self._forward(index, actions)
             return
-        if kind is StepKind.REPLAY:
+        if kind is StepKind.TURN:
+            self.lines.append("yield None")
+            self._finish("", then=0)
+        elif kind is StepKind.REPLAY:
             self._replay(index, actions)
         elif kind is StepKind.NODE:
-            for value in list(self.unstored):
-                self._store(value)
+            self._store_all()
             self.lines.append(f"run.serve({index})")
         for action in actions:
             self._act(action)
         if kind is StepKind.NODE:
-            self.stages.append(self.lines)
-            self.lines, self.locals, self.place = [], set(), ""
+            stage = self.graph.stages[index]
+            self._finish("  " + _comment(stage.name, self.graph.ops[stage.op].module), index + 1)
+
+    def _finish(self, comment: str, then: int) -> None:
+        self._write(f"def {self.function}(run):{comment}", self.parts + self.lines)
+        self.function, self.parts = f"stage_{then}", []
+
+    def _write(self, head: str, body: list[str]) -> None:
+        self.blocks.append("\n    ".join([head, *body]))
+        self.lines, self.locals, self.place = [], set(), ""
+
+    def _store_all(self) -> None:
+        for value in list(self.unstored):
+            self._store(value)
 
     def _forward(self, index: int, actions: list[Action]) -> None:
         # The recorder holds roots by itself.
@@ -75,7 +90,7 @@ class _Writer:
         ]
         if calls:
             op = self.graph.ops[index]
-            self.forward += [f"yield {index}  {_comment(op.module, op.source)}", *calls]
+            self.lines += [f"yield {index}  {_comment(op.module, op.source)}", *calls]
 
     def _replay(self, index: int, actions: list[Action]) -> None:
         op = self.graph.ops[index]
@@ -133,8 +148,4 @@ class _Writer:
         op = self.graph.ops[producer]
         operator = op.name.removeprefix("aten.").partition(".")[0].removeprefix("native_")
         words = re.findall(r"[A-Za-z][A-Za-z0-9]*", f"{op.module.rpartition('.')[2]} {operator}")
-        return "_".join(
-            [*dict.fromkeys(word.lower() for word in words), str(value)]
-            if words
-            else ["v", str(value)]
-        )
+        return "_".join([*dict.fromkeys(map(str.lower, words)), str(value)])

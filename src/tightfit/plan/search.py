@@ -27,7 +27,7 @@ from .shave import shave, static_work
 
 T = TypeVar("T")
 
-_FULL_EFFORT_OPS = 700
+_FULL_EFFORT_OPS = 300
 _LONGEST_ROTOR_CHAIN = 40
 
 

@@ -98,15 +98,19 @@ def _cut(
         let_go = life.start if graph.restart else max(life.start, value.freed)
         visits.append(_Visit(life.start, life.start, let_go))
     for step in reversed(steps):
-        if visits:
-            last = visits[-1].end
-            nearby = stages[step] - stages[last] <= (stages[last] >= 0)
-            if nearby or step - last <= 1:
-                visits[-1].end = step
-                continue
+        if visits and _adjacent(timeline, stages, visits[-1].end, step):
+            visits[-1].end = step
+            continue
         visits.append(_Visit(step - 1, step - 1, step))
     ends_away = not visits or visits[-1].end < life.end
     return _Traveller(life.value, value.nbytes, link, visits, starts_away, ends_away)
+
+
+def _adjacent(timeline: Timeline, stages: list[int], before: int, after: int) -> bool:
+    """Whether neither the turn nor a node lies between two steps."""
+    if stages[before] == stages[after] or after - before <= 1:
+        return True
+    return stages[after] == stages[before] + 1 > 0 and before == timeline.nodes[stages[before]]
 
 
 def _merged(visits: list[_Visit]) -> list[_Visit]:

@@ -12,26 +12,27 @@ from typing import NamedTuple
 
 from ..graph import Value
 from .backward import Backward, BackwardNode, Edge
+from .operators import names
 
 # These pass their gradient on as a view, unless it has to be summed or made contiguous.
-_PASSES_ON = frozenset(
-    """Add Alias AsStridedView Cat Clone Expand Permute ReshapeAlias Squeeze Stack T Transpose
-    UnsafeView Unsqueeze View ConstantPadNdView""".split()
-)
+_RESHAPES = names("ReshapeAlias UnsafeView View")
+_RESTRIDES = names("Cat Permute Stack T Transpose")
+_PASSES_ON = _RESHAPES | _RESTRIDES | names("Add Alias Clone Expand Squeeze Unsqueeze")
 
 # Temporaries beside a node's results, as multiples of the largest tensor that it touches.
-_DEFAULT_TEMPORARIES = 3.0
+_DEFAULT_TEMPORARIES = 3
+_MATMULS = names("Addmm Bmm Mm")
+_NEEDS_CONTIGUOUS = names("Embedding LogSoftmax NativeLayerNorm SafeSoftmax Softmax")
+_NO_TEMPORARIES = names("""
+    AdaptiveAvgPool2D AvgPool2D Gelu LeakyRelu MaxPool2DWithIndices NativeDropout Neg NllLoss
+    Relu Select Sigmoid Silu Slice Split SplitWithSizes Sum Tanh ToCopy Unbind
+""")
 _TEMPORARIES = {
-    **dict.fromkeys(_PASSES_ON, 0.0),
-    **dict.fromkeys(
-        """AdaptiveAvgPool2D AvgPool2D Embedding Gelu Index LeakyRelu LogSoftmax
-        MaxPool2DWithIndices Mean NativeDropout NativeLayerNorm Neg NllLoss Relu SafeSoftmax Select
-        Sigmoid Silu Slice Softmax Split SplitWithSizes Sum Tanh ToCopy Unbind""".split(),
-        0.0,
-    ),
+    **dict.fromkeys(_NO_TEMPORARIES, 0),
+    **dict.fromkeys(names("Mean NativeBatchNorm ScaledDotProductFlashAttentionForCpu"), 1),
+    **dict.fromkeys(names("Pow Where"), 2),
 }
-# These make a contiguous copy of an oddly strided gradient, and nothing else.
-_COPIES_GRADIENT = frozenset(["Addmm", "Mm", "Bmm"])
+_MAKES_CONTIGUOUS = _MATMULS | _NEEDS_CONTIGUOUS | _RESHAPES | names("NllLoss Select Slice")
 
 
 class NodeBytes(NamedTuple):
@@ -44,6 +45,8 @@ class NodeBytes(NamedTuple):
 @dataclass(slots=True)
 class _Buffer:
     nbytes: int
+    strided: bool = False
+    """It may not be contiguous."""
     users: int = 0
 
 
@@ -72,7 +75,7 @@ def node_bytes(
     def deliver(edge: Edge, buffer: _Buffer) -> int:
         key, peak = (edge.target, edge.slot), live
         if key in waiting:
-            total = _Buffer(edge.nbytes)
+            total = _Buffer(edge.nbytes, buffer.strided or waiting[key].strided)
             take(total)
             peak = live
             drop(buffer)
@@ -85,7 +88,7 @@ def node_bytes(
         return peak
 
     for edge in backward.seeds:
-        take(seed := _Buffer(edge.nbytes))
+        take(seed := _Buffer(edge.nbytes, strided=True))
         deliver(edge, seed)
 
     result = []
@@ -97,7 +100,8 @@ def node_bytes(
             take(incoming[0])
         entry = live
         kind = re.sub(r"Backward\d*$", "", node.name)
-        allocated = _estimate(node, kind, values)
+        strided = any(buffer.strided for buffer in incoming)
+        allocated = _estimate(node, kind, values, strided)
         if node.cost.peak_bytes is not None:
             allocated = max(node.cost.peak_bytes, allocated if pessimistic else 0)
 
@@ -106,6 +110,9 @@ def node_bytes(
             for edge in node.edges
         ]
         for buffer in outgoing:
+            buffer.strided = (
+                kind in _RESTRIDES or kind == "Sum" or (strided and kind not in _MAKES_CONTIGUOUS)
+            )
             take(buffer)
         for buffer in incoming:
             drop(buffer)
@@ -120,14 +127,15 @@ def _passes_on(node: BackwardNode, kind: str, edge: Edge) -> bool:
     return kind in _PASSES_ON and edge.nbytes == node.incoming_bytes[0]
 
 
-def _estimate(node: BackwardNode, kind: str, values: Sequence[Value]) -> int:
+def _estimate(node: BackwardNode, kind: str, values: Sequence[Value], strided: bool) -> int:
     incoming = sum(node.incoming_bytes)
     sizes = [edge.nbytes for edge in node.edges]
-    saved = [values[value].nbytes for value in node.uses]
     if kind in _PASSES_ON:
         summed = sum(edge.nbytes for edge in node.edges if not _passes_on(node, kind, edge))
-        return summed + (incoming if kind.endswith(("View", "ReshapeAlias")) else 0)
-    if kind in _COPIES_GRADIENT:
-        return sum(sizes) + incoming
-    largest = max([*node.incoming_bytes, *sizes, *saved], default=0)
-    return sum(sizes) + round(_TEMPORARIES.get(kind, _DEFAULT_TEMPORARIES) * largest)
+        return summed + incoming * (strided and kind in _RESHAPES)
+    if kind in _MATMULS or kind in _NEEDS_CONTIGUOUS:
+        return sum(sizes) + incoming * (strided or kind in _MATMULS)
+    if kind == "Mul":  # A broadcast factor's gradient is made at full size, and then summed.
+        return sum(size if size == incoming else size + incoming for size in sizes)
+    largest = max([*node.incoming_bytes, *sizes, *(values[v].nbytes for v in node.uses)], default=0)
+    return sum(sizes) + _TEMPORARIES.get(kind, _DEFAULT_TEMPORARIES) * largest

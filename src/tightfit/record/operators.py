@@ -8,23 +8,23 @@ import torch
 from .. import _torch
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # Replay is by allowlist: these, and whatever torch tags as pointwise. Each gives the same bits
 # when it runs again on the same inputs. That leaves out scatters, index_add and cumsum, which
 # use atomics on CUDA, and operators whose result's size depends on the data.
-_HEAVY = _names("""
+_HEAVY = names("""
     mm addmm bmm baddbmm addbmm mv addmv dot _addmm_activation _scaled_mm _int_mm _grouped_mm
     convolution _convolution _trilinear mkldnn_rnn_layer
     _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
 """)
-_BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
-_BLANK = _names("empty empty_like empty_strided new_empty new_empty_strided")
-_FULL_OVERWRITES = _names("fill_ zero_ copy_ bernoulli_ uniform_ normal_ exponential_ random_")
-_OTHER_REPLAYABLE = _names("""
+_BATCH_NORMS = names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
+_BLANK = names("empty empty_like empty_strided new_empty new_empty_strided")
+_FULL_OVERWRITES = names("fill_ zero_ copy_ bernoulli_ uniform_ normal_ exponential_ random_")
+_OTHER_REPLAYABLE = names("""
     native_layer_norm native_group_norm _fused_rms_norm _weight_norm_interface
     _native_batch_norm_legit_no_training _softmax _safe_softmax _log_softmax
     gelu silu mish elu celu softplus hardswish hardsigmoid hardtanh leaky_relu threshold glu
@@ -49,7 +49,7 @@ _OTHER_REPLAYABLE = _names("""
 _REPLAYABLE = _HEAVY | _BATCH_NORMS | _BLANK | _FULL_OVERWRITES | _OTHER_REPLAYABLE
 
 # These return their input's storage although their schemas do not say so.
-_UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
+_UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
 
 # The positions of running statistics that are updated although the schema does not say so.
 _UNDECLARED_WRITES = {
@@ -60,7 +60,7 @@ _UNDECLARED_WRITES = {
 }
 
 # Collectives go on using their tensors from other threads and streams after they return.
-_ASYNCHRONOUS_NAMESPACES = _names("c10d _c10d_functional c10d_functional _dtensor fsdp symm_mem")
+_ASYNCHRONOUS_NAMESPACES = names("c10d _c10d_functional c10d_functional _dtensor fsdp symm_mem")
 
 
 @dataclass(frozen=True, slots=True)

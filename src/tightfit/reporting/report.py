@@ -47,6 +47,8 @@ class Report:
     predicted_seconds: float
     measured_seconds: float | None
     plain_seconds: float
+    planning_seconds: float
+    """What making this plan took, once."""
     bytes_by_kind: dict[str, int]
     decisions: dict[str, Decisions]
     """By the name of the module that makes each activation."""

@@ -35,6 +35,7 @@ def build_report(outcome: Outcome, budget_bytes: int | None) -> Report:
         + price.tax_seconds,
         measured_seconds=outcome.stopwatch.seconds() if outcome.stopwatch else None,
         plain_seconds=plain.seconds,
+        planning_seconds=program.planning_seconds,
         bytes_by_kind={
             "weights": footprint.weight_bytes,
             "gradients": footprint.trainable_bytes,

@@ -143,7 +143,7 @@ def _choose(site: Site, route: Route, footprint: Footprint) -> tuple[Route, Prog
 
 def _fits_twice(site: Site, route: Route, program: Program) -> bool:
     """Whether to switch recording off. Nothing guards such a call, hence the wide margin."""
-    if site.limit.budget_bytes is None or not (route.measured and program.keeps_all):
+    if site.limit.minimal or not (route.measured and program.keeps_all):
         return False
     base = min(program.graph.forward_base_bytes, program.graph.backward_base_bytes)
     needed = site.ledger.live_bytes + program.price.peak_bytes - base

@@ -56,7 +56,7 @@ class ForwardPass:
             self._script = call.program.forward(call.holdings)
             self._resume_after = next(self._script)
         else:
-            call.holdings.keeps_saved = call.site.limit.budget_bytes is not None
+            call.holdings.keeps_saved = call.holdings.intact = not call.site.limit.minimal
             call.undo = _undoer(weights, call.site.device)
 
     def execute(

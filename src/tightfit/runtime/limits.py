@@ -34,6 +34,10 @@ class Limit:
     reserve_bytes: int
     reserve_bytes_per_op: int
 
+    @property
+    def minimal(self) -> bool:
+        return self.budget_bytes is None
+
     def usable_bytes(self, ops: int) -> float:
         if self.budget_bytes is None:
             return math.inf

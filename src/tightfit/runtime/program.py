@@ -22,9 +22,9 @@ class Program:
         self.graph, self.plan, self.price = graph, trial.plan, trial.price
         self.accumulating = accumulating
         """Whether it counts on the weights' gradients existing already."""
+        self.planning_seconds = 0.0
         check(graph, self.plan, self.price.peak_bytes)
-        self.code = generate(graph, self.plan)
-        namespace = _execute(self.code)
+        self.code, namespace = _execute(generate(graph, self.plan))
         weakref.finalize(self, linecache.cache.pop, namespace["__file__"], None)
         self.forward: Callable[[Holdings], Iterator[int | None]] = namespace["forward"]
         self.stages: list[Callable[[Holdings], None]] = [
@@ -47,10 +47,19 @@ class Program:
         return not (self.price.recompute_seconds or self.plan.offloads)
 
 
-def _execute(code: str) -> dict[str, Any]:
+def _execute(blocks: list[str]) -> tuple[str, dict[str, Any]]:
     """Run the source under a name that tracebacks and debuggers can show lines for."""
+    code = "\n\n\n".join(blocks) + "\n"
     filename = f"<tightfit plan {next(_serial_numbers)}>"
     linecache.cache[filename] = len(code), None, code.splitlines(keepends=True), filename
-    namespace = {"__file__": filename, "aten": torch.ops.aten}
-    exec(compile(code, filename, "exec"), namespace)
-    return namespace
+    namespace: dict[str, Any] = {"__file__": filename, "aten": torch.ops.aten}
+    line = 1
+    for block in blocks:
+        # One function at a time, since compiling them together takes many megabytes.
+        defined: dict[str, Any] = {}
+        exec(compile(block, filename, "exec"), namespace, defined)
+        for function in filter(callable, defined.values()):
+            function.__code__ = function.__code__.replace(co_firstlineno=line)
+        namespace.update(defined)
+        line += block.count("\n") + 3
+    return code, namespace

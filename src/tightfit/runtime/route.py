@@ -1,9 +1,12 @@
 """One way through the model: a trace, the plans made for it, and what its backward has shown."""
 
+import gc
 import logging
 import math
+import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -65,7 +68,11 @@ class Route:
         for earlier, program in self._programs:
             if _serves(earlier, program, situation, usable_bytes):
                 return program
-        program = self._plan(situation, links, usable_bytes)
+        began = time.perf_counter()
+        with _collector_paused():
+            program = self._plan(situation, links, usable_bytes)
+        if program:
+            program.planning_seconds = time.perf_counter() - began
         self._programs.appendleft((situation, program))
         return program
 
@@ -149,6 +156,18 @@ class Route:
             restart=situation.restart_at is not None,
             offloaded=situation.offloaded,
         )
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes millions of tuples and no cycles, and collecting would double its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _serves(then: Situation, program: Program | None, now: Situation, usable_bytes: float) -> bool:

@@ -1,0 +1,1 @@
+"""tightfit beside its peers. Run ``python -m benchmarks --help``."""

@@ -1,0 +1,78 @@
+"""What an expert would do by hand. Each peer takes a model and a batch, and returns a step."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+_BLOCKS = ("DecoderLayer", "GPT2Block", "BertLayer", "ViTLayer", "BottleNeckLayer", "T5Block")
+_SELECTIVE_SAVES = [
+    getattr(torch.ops.aten, name).default
+    for name in (
+        "mm",
+        "addmm",
+        "bmm",
+        "convolution",
+        "_scaled_dot_product_flash_attention_for_cpu",
+        "_scaled_dot_product_flash_attention",
+        "_scaled_dot_product_efficient_attention",
+        "_scaled_dot_product_cudnn_attention",
+    )
+]
+_LOSS_CHUNK_ROWS = 128
+
+
+def eager(model, batch):
+    return lambda: model(**batch).loss.backward()
+
+
+def checkpointed(model, batch, share=1.0, selective=False, chunk_loss=True):
+    blocks = [module for module in model.modules() if type(module).__name__.endswith(_BLOCKS)]
+    options = {"use_reentrant": False}
+    if selective:
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, _SELECTIVE_SAVES)
+    for block in blocks[: round(share * len(blocks))]:
+        block.forward = partial(checkpoint, block.forward, **options)
+    if chunk_loss and has_chunked_loss(model):
+        return lambda: _chunked_loss(model, batch).backward()
+    return eager(model, batch)
+
+
+def inductor(model, batch):
+    compiled = torch.compile(model)
+
+    def step():
+        with torch._functorch.config.patch(activation_memory_budget=0.3):
+            compiled(**batch).loss.backward()
+
+    return step
+
+
+def has_chunked_loss(model):
+    return hasattr(model, "lm_head") and hasattr(F, "linear_cross_entropy")
+
+
+def _chunked_loss(model, batch):
+    """The model with its head and loss rewritten so that the logits never exist."""
+    labels = batch["labels"]
+    if model.config.is_encoder_decoder:
+        encoded = model.encoder(input_ids=batch["input_ids"])[0]
+        shifted = model.prepare_decoder_input_ids_from_labels(labels)
+        hidden = model.decoder(input_ids=shifted, encoder_hidden_states=encoded)[0]
+        hidden = hidden * model.config.d_model**-0.5
+    else:
+        hidden = model.base_model(input_ids=batch["input_ids"])[0]
+        labels = F.pad(labels, (0, 1), value=-100)[:, 1:]
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=_LOSS_CHUNK_ROWS)
+    rows = hidden.flatten(0, 1)
+    return F.linear_cross_entropy(rows, model.lm_head.weight, labels.flatten(), options=options)
+
+
+PEERS = {
+    "every block": partial(checkpointed, chunk_loss=False),
+    "every block, chunked loss": checkpointed,
+    "half the blocks": partial(checkpointed, share=0.5),
+    "selective": partial(checkpointed, selective=True),
+    "inductor": inductor,
+}

@@ -1,0 +1,147 @@
+"""The measurements. Each runs in a process of its own, because allocator settings are global."""
+
+import statistics
+import time
+
+import torch
+import transformers
+
+import tightfit
+
+from . import meter, peers
+from .workloads import WORKLOADS
+
+_SWEEP_BUDGETS = 10
+
+
+class Subject:
+    """One fresh copy of a workload."""
+
+    def __init__(self, workload, device):
+        transformers.logging.set_verbosity_error()
+        torch.manual_seed(0)
+        self.model, batch = WORKLOADS[workload]()
+        self.model.to(device)
+        moved = {id(tensor): tensor.to(device) for tensor in batch.values()}
+        self.batch = {name: moved[id(tensor)] for name, tensor in batch.items()}
+        self.cuda = device == "cuda"
+        tensors = (*self.model.parameters(), *self.model.buffers(), *moved.values())
+        self.base_bytes = sum(tensor.nbytes for tensor in tensors)
+        self.step = peers.eager(self.model, self.batch)
+
+    def with_peer(self, peer):
+        self.step = peers.PEERS[peer](self.model, self.batch)
+        return self
+
+    def with_budget(self, nbytes, disk):
+        """Budgets, like peaks, are counted above the weights and inputs."""
+        offload = True if disk else "auto" if self.cuda else False
+        tightfit.apply(self.model, max(1, self.base_bytes + nbytes), offload=offload)
+        return self
+
+    def peak_bytes(self):
+        """As the kernel or the CUDA allocator sees it. Neither knows of tightfit's ledger."""
+        self.model.zero_grad()
+        if not self.cuda:
+            return meter.peak_during(self.step)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self.step()
+        return torch.cuda.max_memory_allocated() - before
+
+    def seconds(self):
+        self.model.zero_grad()
+        synchronize = torch.cuda.synchronize if self.cuda else lambda: None
+        synchronize()
+        began = time.perf_counter()
+        self.step()
+        synchronize()
+        return time.perf_counter() - began
+
+    def minimum_bytes(self, disk):
+        try:
+            self.with_budget(-self.base_bytes, disk).step()
+        except tightfit.BudgetError as error:
+            return error.minimum_bytes - self.base_bytes
+        raise AssertionError("a budget of one byte was accepted")
+
+
+def _warm_peak(subject):
+    subject.peak_bytes()
+    return subject.peak_bytes()
+
+
+def peer_peaks(workload, device, names):
+    """The peak of eager and of each peer, and tightfit's minimum without and with the disk."""
+    meter.exact_allocator()
+    plain = Subject(workload, device)
+    peaks = {"eager": _warm_peak(plain)}
+    for peer in names:
+        if peer != "every block, chunked loss" or peers.has_chunked_loss(plain.model):
+            peaks[peer] = _warm_peak(Subject(workload, device).with_peer(peer))
+    return peaks, {disk: plain.minimum_bytes(disk) for disk in (False, True)}
+
+
+def budgeted_peaks(workload, device, budgets):
+    """For each ``(bytes, disk)``: the first step's peak, a planned step's, and its report."""
+    meter.exact_allocator()
+    subject = Subject(workload, device)
+    subject.peak_bytes()
+    rows = []
+    for nbytes, disk in budgets:
+        subject.with_budget(nbytes, disk)
+        first, planned = subject.peak_bytes(), subject.peak_bytes()
+        report = tightfit.report(subject.model)
+        predicted = report.predicted_peak_bytes - subject.base_bytes
+        rows.append((first, planned, predicted, report.planning_seconds))
+    return rows
+
+
+def sweep_budgets(lowest, highest):
+    steps = _SWEEP_BUDGETS - 1
+    return [lowest + (highest - lowest) * step // steps for step in range(_SWEEP_BUDGETS)]
+
+
+def time_ratios(workload, device, names, budgets, rounds):
+    """Each peer's and each budget's time over eager's: the median over interleaved rounds."""
+    meter.caching_allocator()
+    plain = Subject(workload, device)
+    subjects = {peer: Subject(workload, device).with_peer(peer) for peer in names}
+    subjects |= {budget: Subject(workload, device).with_budget(*budget) for budget in budgets}
+    for subject in (plain, *subjects.values()):
+        for _ in range(2):
+            subject.seconds()
+        subject.model.zero_grad()
+    ratios = {key: [] for key in subjects}
+    for _ in range(rounds):
+        before = plain.seconds()
+        for key, subject in subjects.items():
+            seconds, after = subject.seconds(), plain.seconds()
+            subject.model.zero_grad()
+            ratios[key].append(2 * seconds / (before + after))
+            before = after
+    return {key: statistics.median(samples) for key, samples in ratios.items()}
+
+
+def deep_planning(device, disk):
+    """The seconds to plan a Llama of about 20,000 operators at 40% of its plain peak."""
+    config = transformers.LlamaConfig(
+        vocab_size=500,
+        hidden_size=64,
+        intermediate_size=192,
+        num_hidden_layers=590,
+        num_attention_heads=2,
+        use_cache=False,
+    )
+    model = transformers.LlamaForCausalLM(config).to(device)
+    ids = torch.randint(500, (4, 96), device=device)
+
+    def report_after(steps, budget):
+        tightfit.apply(model, budget, offload=disk)
+        for _ in range(steps):
+            model.zero_grad()
+            model(input_ids=ids, labels=ids).loss.backward()
+        return tightfit.report(model)
+
+    budget = report_after(1, "auto").plain_peak_bytes * 2 // 5
+    return report_after(2, budget).planning_seconds
