@@ -34,10 +34,12 @@ def parse_options(budget: object, offload: object, host_limit: object) -> Option
     disk = None
     if offload is True:
         disk = spill_folder(None)
-    elif isinstance(offload, str | os.PathLike) and offload != "auto":
+    elif offload is not False and offload != "auto":
+        if not isinstance(offload, str | os.PathLike) or offload == "":
+            raise TypeError(
+                f"offload={offload!r} is not valid. Pass 'auto', True, False or a folder."
+            )
         disk = spill_folder(offload)
-    elif offload is not False and not isinstance(offload, str):
-        raise TypeError(f"offload={offload!r} is not valid. Pass 'auto', True, False or a folder.")
     limit = None
     if host_limit is not None:
         limit = _parse_size("host_limit", host_limit, 'Pass a size such as "64GiB" or "50%".')

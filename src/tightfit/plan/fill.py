@@ -7,7 +7,7 @@ as long as every step that they touch stays under the ceiling.
 import heapq
 from dataclasses import dataclass, field
 
-from ..graph import Graph
+from ..graph import Graph, Link
 from .schedule import FORWARD, Choices, Trial
 
 
@@ -100,13 +100,15 @@ def _replay_moves(graph: Graph, trial: Trial) -> list[_Move]:
 def _offload_moves(graph: Graph, trial: Trial) -> list[_Move]:
     """One move per offloaded value: keep it instead."""
     plan = trial.plan
-    moved_bytes = sum(graph.values[copy.value].nbytes for copy in plan.offloads)
+    sizes = [graph.values[copy.value].nbytes for copy in plan.offloads]
+    links = [graph.links[copy.link] for copy in plan.offloads]
+    durations = list(map(Link.out_seconds, links, sizes))
+    # Stalls are shared out by time on a link. Without any, the slowest link is still spared first.
+    stall_share = max(trial.price.stall_seconds / (sum(durations) or 1.0), 1e-3)
     back_at = {copy.value: copy.start for copy in plan.prefetches}
     moves = []
-    for copy in plan.offloads:
-        nbytes = graph.values[copy.value].nbytes
-        gain = 2 * graph.links[copy.link].tax_seconds(nbytes)
-        gain += trial.price.stall_seconds * nbytes / moved_bytes
+    for copy, nbytes, link, duration in zip(plan.offloads, sizes, links, durations, strict=True):
+        gain = 2 * link.tax_seconds(nbytes) + stall_share * duration
         until = back_at.get(copy.value, trial.lives[copy.value][0].end)
         moves.append(_Move(gain, [(copy.value, FORWARD, copy.wait, until)]))
     return moves

@@ -19,6 +19,7 @@ import numpy as np
 from ..graph import Graph
 from .fill import fill
 from .mincut import MinCut
+from .neighbours import neighbours
 from .offloading import offload_all, offload_hidden
 from .rotor import rotor_choices
 from .schedule import FORWARD, Choices, Scheduler, TooManyReplaysError, Trial
@@ -29,6 +30,10 @@ T = TypeVar("T")
 
 _FULL_EFFORT_OPS = 300
 _LONGEST_ROTOR_CHAIN = 40
+_BASELINE_OPS = 6000
+"""Each family of baselines is sampled until its trials add up to this many operators."""
+_SMALL_GRAPH_OPS = 32
+_POLISH_TRIALS = 200
 
 
 class _Point(NamedTuple):
@@ -79,13 +84,14 @@ class Planner:
 
     def baselines(self) -> Iterator[Choices]:
         """Block, selective and Rotor checkpointing, which no plan may be worse than."""
+        samples = max(2, _BASELINE_OPS // len(self.graph.ops))
         for blocks in self._blocks:
             count = len(blocks.blocks)
-            for wrapped in {count, count // 2, *_spread(range(1, count), self._count(4))}:
+            for wrapped in {count, count // 2, *_spread(range(1, count), samples // 4)}:
                 yield blocks.checkpoint(wrapped)
             yield blocks.checkpoint(count, selective=True)
         seconds = [op.seconds for op in self.graph.ops]
-        yield from _spread(rotor_choices(self._chain, seconds), self._count(20))
+        yield from _spread(rotor_choices(self._chain, seconds), samples)
 
     @cached_property
     def _blocks(self) -> list[Segments]:
@@ -162,7 +168,21 @@ class Planner:
             trials += sorted(fits, key=lambda trial: trial.price.seconds)[:1]
             filled = [self._filled(trial, ceiling) for trial in trials]
             points = _pareto([*points, *map(_point, trials + filled)])
+        if self._thorough and len(self.graph.ops) <= _SMALL_GRAPH_OPS:
+            points = self._polished(points)
         return [*(point for point in points if point.peak_bytes < top), _point(self.keep_all)]
+
+    def _polished(self, points: list[_Point]) -> list[_Point]:
+        """Try each frontier plan's neighbours, for as long as that is cheap and finds better."""
+        tried = {tuple(point.choices.hold_from) for point in points}
+        visited: list[_Point] = []
+        while len(tried) < _POLISH_TRIALS and (fresh := [p for p in points if p not in visited]):
+            visited.append(fresh[-1])
+            nearby = neighbours(self.graph, self.scheduler.trial(fresh[-1].choices))
+            untried = [choices for choices in nearby if tuple(choices.hold_from) not in tried]
+            tried.update(tuple(choices.hold_from) for choices in untried)
+            points = _pareto([*points, *map(_point, self._trials(untried))])
+        return points
 
     def _cut_seeds(self) -> tuple[list[_Point], list[Choices]]:
         """Min-cuts at several prices of memory, and the best few of them with offloading."""

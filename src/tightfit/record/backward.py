@@ -46,6 +46,7 @@ class Backward:
     seeds: list[Edge]
     """The gradients that arrive from the model's caller."""
     loss_bytes: int
+    first_number: int
 
 
 def read_backward(
@@ -84,7 +85,7 @@ def read_backward(
         node.cost = cost_of((device, node.name, node.incoming_bytes, sizes, shapes))
     ordered = sorted(nodes.values(), key=lambda node: -node.number)
     live = {number: node for node, number in walk.numbers.items() if number >= 0}
-    return Backward(ordered, seeds, loss_bytes), live
+    return Backward(ordered, seeds, loss_bytes, first_number), live
 
 
 class _Walk:

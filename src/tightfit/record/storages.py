@@ -134,7 +134,7 @@ class Storages:
         contents = self._tape.values[cell.value]
         if trusted:
             clone = _torch.arm(tensor)
-            if contents.read and contents.producer is None:
+            if contents.preserved:
                 self._keeper.preserve(cell.value, clone.untyped_storage())
         elif cell.saved:
             self.written(cell, tensor, storage, None)
@@ -181,9 +181,7 @@ class Storages:
             if cell.saved:
                 self._observe(cell, as_bytes(storage), storage)
             _torch.disarm(storage)
-            contents = self._tape.values[cell.value]
-            if contents.read and contents.producer is None:
-                self._keeper.detached(cell.value)
+            self._part_with_clone(cell)
             cell.last_op = len(self._tape.ops)
             escaped.append(cell)
         for table in (self.cells, self._watchers, self._saved_inputs, self._copies):
@@ -195,7 +193,11 @@ class Storages:
         cell = self.cells.pop(key)
         if cell.last_op is None:
             cell.last_op = len(self._tape.ops) - 1
-        if self._tape.values[cell.value].producer is None:
+        self._part_with_clone(cell)
+
+    def _part_with_clone(self, cell: Cell) -> None:
+        """A root that replays read is held as a lazy clone, which now has the memory alone."""
+        if self._tape.values[cell.value].preserved:
             self._keeper.detached(cell.value)
 
     def _observe(self, cell: Cell, tensor: Tensor, storage: Storage) -> None:

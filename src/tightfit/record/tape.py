@@ -30,6 +30,11 @@ class Contents:
     guard: tuple[Tensor, int] | None = None
     """For the same: a tensor that counts writes to it, and the count when it was read."""
 
+    @property
+    def preserved(self) -> bool:
+        """It is a root that replays read, so a copy of it is held, safe from any write."""
+        return self.read and self.producer is None
+
 
 @dataclass(slots=True)
 class Cell:

@@ -156,7 +156,7 @@ def _values(tape: Tape, saved: set[int]) -> tuple[tuple[Value, ...], list[int]]:
             storable = last_op < turn or number in saved
         else:
             last_op, storable = contents.freed, False
-            if is_root and contents.read and last_op < contents.born:  # A copy of an input.
+            if contents.preserved and last_op < contents.born:  # A copy of an input.
                 change[contents.born] += contents.nbytes
                 change[contents.born + 1] -= contents.nbytes
         last_op = max(last_op, contents.born)

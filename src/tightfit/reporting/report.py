@@ -9,8 +9,8 @@ from ..units import format_bytes, format_seconds
 _MOST_ROWS = 40
 _MODES = {
     "planned": "The step ran on a plan.",
-    "cautious": "The step ran cautiously, and recomputed forward for its backward. "
-    "The next step like it runs on a plan.",
+    "cautious": "The step ran cautiously, as a first step or a new shape does: "
+    "its backward began by recomputing forward.",
     "plain": "Everything fits, so the step ran unrecorded.",
 }
 

@@ -19,7 +19,6 @@ from .program import Program
 from .route import Need, Route, Situation
 from .site import Outcome, Site
 
-
 _DOUBLE_BACKWARD_COPIES = 3
 """With create_graph, the new graph holds every saved value, and gradients about as large."""
 
@@ -49,10 +48,11 @@ class Call:
         self._escaped_saves: list[Save] = []
         self._backward_id = -1
         self._next_stage = 0
-        self._probe: Probe | None = None
+        self._measuring = False
         self._gradients_pending = False
         self._base_bytes = 0
         self._outputs_bytes = 0
+        self._new_graph_bytes = 0
         self._stage_bytes: dict[int, int] = {}
 
     def finish_forward(self, route: Route, handles: Sequence[Handle], escaped: list[Cell]) -> None:
@@ -67,17 +67,16 @@ class Call:
         values = {cell.value for cell in escaped}
         self._escaped_saves = [h.save for h in handles if h.save.cell.value in values]
 
-    def measure(self, nodes: Mapping[int, _torch.Node]) -> None:
-        """Measure each node when backward runs it."""
-        self._probe = Probe(self.site.device)
+    def measure(self, nodes: Mapping[int, _torch.Node], first_node: int) -> None:
+        """Measure each node, and each replay, when backward runs it."""
+        self._measuring = True
         trace, call = self.route.trace, weakref.ref(self)
         for node in trace.backward.nodes:
-            if node.number in nodes:
-                timer = _NodeTimer(
-                    call, self._probe, node.cost, trace.stage_of_node.get(node.number)
-                )
-                nodes[node.number].register_prehook(timer.start)
-                nodes[node.number].register_hook(timer.stop)
+            if live := nodes.get(node.number - trace.backward.first_number + first_node):
+                stage = trace.stage_of_node.get(node.number)
+                timer = _NodeTimer(call, Probe(self.site.device), node.cost, stage)
+                live.register_prehook(timer.start)
+                live.register_hook(timer.stop)
 
     def storage_for(self, handle: Handle) -> Storage:
         value = handle.save.cell.value
@@ -85,7 +84,8 @@ class Call:
             self.reach(handle.stage)
         storage = handle.storage
         if storage is None:
-            with replaying(self.tape):
+            # A model may differentiate inside its own forward, while the recorder is on.
+            with _torch.unrecorded(), replaying(self.tape):
                 storage = self.holdings.recover(value)
         # A custom backward may write to its saved tensors through a raw pointer.
         if self.holdings.needs(value) and _torch.in_custom_backward():
@@ -138,7 +138,7 @@ class Call:
             self._unserve()
             self._next_stage, holdings.intact = 0, False
         holdings.keeps_roots = _torch.retains_graph()
-        holdings.probe = self._probe
+        holdings.probe = Probe(site.device) if self._measuring else None
 
         at_forward = self.footprint
         # Another call's gradients wait inside autograd until this one's are added to them.
@@ -157,21 +157,22 @@ class Call:
             self.undo = None
 
     def _count_surroundings(self, gradients_pending: bool) -> None:
-        self.footprint = footprint = self.site.footprint(self._weights)
+        self.footprint = footprint = self.site.footprint(self._weights, self.holdings)
         self._gradients_pending = gradients_pending or footprint.gradient_bytes > 0
         self._base_bytes = footprint.base_bytes(self.tape.outside_bytes)
-        if _torch.backward_id() >= 0 and torch.is_grad_enabled():
-            self._base_bytes += _DOUBLE_BACKWARD_COPIES * self.route.trace.saved_bytes
         storages = ((cell, cell.storage()) for cell in self._escaped)
         self._outputs_bytes = sum(
             cell.nbytes for cell, s in storages if s is not None and _torch.has_tensors(s)
         )
+        self._new_graph_bytes = 0
+        if _torch.backward_id() >= 0 and torch.is_grad_enabled():
+            self._new_graph_bytes = _DOUBLE_BACKWARD_COPIES * self.route.trace.saved_bytes
 
     def _foreign_bytes(self) -> int:
         """What the ledger shows beyond this call's plan. Outputs stay when the plan lets go."""
         others = self.site.held_bytes(excluding=self.holdings)
         unplanned = self.site.ledger.live_bytes - self.holdings.held_bytes
-        return max(unplanned, self._outputs_bytes + others)
+        return max(unplanned, self._outputs_bytes + self._new_graph_bytes + others)
 
     def _planned_base(self, program: Program) -> int:
         counted = program.accumulating or self._gradients_pending
@@ -250,7 +251,7 @@ class Call:
         if program is None:
             return
         stages = program.graph.stages
-        if self._probe and not self.route.measured:
+        if self._measuring and not self.route.measured:
             self.route.mark_measured()
             stages = self.route.trace.graph(program.accumulating).stages
         for stage, nbytes in self._stage_bytes.items():

@@ -75,7 +75,7 @@ class Controller:
             output, route = ForwardPass(call, model, weights, plan).execute(run, inputs, routes)
         finally:
             _thread.busy = False
-        others = (other for other in routes if other is not route and other.measured)
+        others = (other for other in routes if other is not route)
         routes[:] = [route, *others][:_ROUTES_PER_SHAPE]
         # Whether the caller keeps large by-products, such as logits, changes the minimum, and
         # shows only when backward begins. Otherwise there is no reason to wait.
@@ -156,8 +156,8 @@ class _Charge:
 
 def _run_unrecorded(site: Site, run: Callable[[], Any], outcome: Outcome) -> Any:
     output = run()
-    charge = [_Charge()]
-    site.ledger.charge(charge[0], outcome.route.trace.saved_bytes)
+    charge, trace = [_Charge()], outcome.route.trace
+    site.ledger.charge(charge[0], trace.saved_bytes + trace.outside_bytes)
     for item in leaves(output):
         if isinstance(item, Tensor) and item.grad_fn is not None:
             item.grad_fn.register_prehook(lambda _: charge.clear())

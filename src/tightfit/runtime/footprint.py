@@ -26,15 +26,14 @@ class Footprint:
     optimizer_step_bytes: int
     other_bytes: int
     """Everything else that the device's allocator reports. A CPU's allocator reports nothing."""
+    waiting_bytes: int
+    """The inputs of other calls that wait for their backward."""
 
     def base_bytes(self, outside_bytes: int, accumulating: bool = False) -> int:
         """With ``accumulating``, every gradient counts as existing."""
         gradients = self.trainable_bytes if accumulating else 0
-        return self.static_bytes + max(self.other_bytes, outside_bytes) + gradients
-
-    @property
-    def static_bytes(self) -> int:
-        return self.weight_bytes + self.optimizer_bytes
+        others = max(self.other_bytes, outside_bytes + self.waiting_bytes)
+        return self.weight_bytes + self.optimizer_bytes + gradients + others
 
 
 class Weights:
@@ -53,7 +52,11 @@ class Weights:
         return {id(t.untyped_storage()): t for t in (*self.parameters, *large) if is_plain(t)}
 
     def footprint(
-        self, device: torch.device, optimizers: Iterable[Optimizer], tracked_bytes: int
+        self,
+        device: torch.device,
+        optimizers: Iterable[Optimizer],
+        tracked_bytes: int,
+        waiting_bytes: int,
     ) -> Footprint:
         parameters = [p for p in self.parameters if p.device == device]
         weights = sum(map(_size, parameters)) + _bytes_on(device, self.buffers)
@@ -71,7 +74,9 @@ class Weights:
         if device.type == "cuda":
             known = weights + gradients + state + tracked_bytes
             other = max(0, torch.cuda.memory_allocated(device) - known)
-        return Footprint(weights, trainable, gradients, state + expected_state, temporaries, other)
+        return Footprint(
+            weights, trainable, gradients, state + expected_state, temporaries, other, waiting_bytes
+        )
 
 
 def _size(tensor: Tensor) -> int:

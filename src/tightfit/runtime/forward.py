@@ -173,10 +173,10 @@ class ForwardPass:
         if route is None or not route.measured:
             outputs = [o for o in leaves(output) if isinstance(o, Tensor) and o.grad_fn is not None]
             backward, nodes = read_backward(outputs, saves, first_node, self._site.device)
-            route = Route(Trace(tape, self._signatures, end, saves, backward), self._exact)
+            route = route or Route(Trace(tape, self._signatures, end, saves, backward), self._exact)
         call.finish_forward(route, handles, escaped)
         if nodes:
-            call.measure(nodes)
+            call.measure(nodes, first_node)
         if not call.program:
             self._holdings.retain(route.trace.needed)
             if not self._fits(route.trace.backward.loss_bytes):

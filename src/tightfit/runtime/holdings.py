@@ -112,7 +112,7 @@ class Holdings:
             self.hold(value, storage)
 
     def detached(self, value: int) -> None:
-        if not (self._is_root(value) and self.tape.values[value].read):
+        if not self.tape.values[value].preserved:
             self._discard(value)
         elif value in self.held:
             self._ledger.track(self.held[value])

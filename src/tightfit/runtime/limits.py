@@ -11,6 +11,7 @@ import torch
 
 from ..options import Budget, Size
 
+_MOST_FIXED_SHARE = 0.05
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 # For cgroup versions 2 and 1: the folder, the limit, the usage, and its reclaimable part.
@@ -32,6 +33,7 @@ class Limit:
     """None asks for as little as possible."""
     reserve_share: float
     reserve_bytes: int
+    """On top of the share, except that it never takes more than ``_MOST_FIXED_SHARE``."""
     reserve_bytes_per_op: int
 
     @property
@@ -41,14 +43,16 @@ class Limit:
     def usable_bytes(self, ops: int) -> float:
         if self.budget_bytes is None:
             return math.inf
-        return int(self.budget_bytes * (1 - self.reserve_share)) - self._fixed_bytes(ops)
+        fixed = min(self.reserve_bytes, self.budget_bytes * _MOST_FIXED_SHARE)
+        reserve = self.budget_bytes * self.reserve_share + fixed + self.reserve_bytes_per_op * ops
+        return int(self.budget_bytes - reserve)
 
     def budget_for(self, peak_bytes: int, ops: int) -> int:
         """The smallest budget that leaves ``peak_bytes`` usable."""
-        return math.ceil((peak_bytes + self._fixed_bytes(ops) + 1) / (1 - self.reserve_share))
-
-    def _fixed_bytes(self, ops: int) -> int:
-        return self.reserve_bytes + self.reserve_bytes_per_op * ops
+        needed, share = peak_bytes + self.reserve_bytes_per_op * ops + 1, 1 - self.reserve_share
+        return math.ceil(
+            min((needed + self.reserve_bytes) / share, needed / (share - _MOST_FIXED_SHARE))
+        )
 
 
 def resolve_limit(budget: Budget, device: torch.device, own_bytes: int) -> Limit:
@@ -63,7 +67,7 @@ def resolve_limit(budget: Budget, device: torch.device, own_bytes: int) -> Limit
         nbytes = int(budget * total) if isinstance(budget, Fraction) else usable
     if device.type == "cuda":
         return Limit(nbytes, 0.05, 64 * 2**20, 0)
-    return Limit(nbytes, 0.005, 0, 6 * 1024)
+    return Limit(nbytes, 0.002, 3 * 2**20, 4 * 1024)
 
 
 def resolve_host_limit(limit: Size | None) -> int:

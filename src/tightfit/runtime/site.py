@@ -57,16 +57,17 @@ class Site:
         self.stores = open_stores(options, device)
         self._links = [store.link for store in self.stores]
         self._optimizers = optimizers
-        own = self.footprint(weights)
-        self.limit: Limit = resolve_limit(options.budget, device, own.weight_bytes)
         self.holdings: weakref.WeakSet[Holdings] = weakref.WeakSet()
         """Those of every call whose backward may still come."""
         self.latest_backward: tuple[int, int] = -1, 0
         """The backward pass that last reached a call, and the ``id`` of the first such call."""
         self.outcome: Outcome | None = None
+        own_bytes = self.footprint(weights).weight_bytes
+        self.limit: Limit = resolve_limit(options.budget, device, own_bytes)
 
-    def footprint(self, weights: Weights) -> Footprint:
-        return weights.footprint(self.device, self._optimizers, self.ledger.live_bytes)
+    def footprint(self, weights: Weights, own: Holdings | None = None) -> Footprint:
+        waiting = sum(other.tape.outside_bytes for other in self.holdings if other is not own)
+        return weights.footprint(self.device, self._optimizers, self.ledger.live_bytes, waiting)
 
     def links(self) -> tuple[Link, ...]:
         """The stores as the planner sees them, with the room that they have now."""

@@ -1,0 +1,117 @@
+"""Trains a model with and without tightfit, and compares everything."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tightfit
+from tightfit import _torch
+
+ROWS, WIDTH = 256, 64  # Activations of 64 KiB: large enough to offload.
+
+
+def batch(rows=ROWS, seed=0):
+    return torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(seed))
+
+
+class Net(nn.Module):
+    """Residual blocks with `middle(self, hidden)` applied between them."""
+
+    def __init__(self, middle=None, depth=4, **parts):
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Dropout(0.1), nn.Linear(2 * WIDTH, WIDTH)
+            )
+            for _ in range(depth)
+        )
+        self.middle = middle
+        for name, part in parts.items():
+            if type(part) is torch.Tensor:
+                self.register_buffer(name, part)
+            else:
+                setattr(self, name, part)
+
+    def forward(self, hidden):
+        for block in self.blocks:
+            hidden = hidden + block(hidden)
+            if self.middle:
+                hidden = self.middle(self, hidden)
+        return hidden.square().mean()
+
+
+def one_step(model):
+    loss = model(batch())
+    loss.backward()
+    return loss
+
+
+def train(model, step, steps):
+    """Everything observable after each of several optimizer steps."""
+    torch.manual_seed(7)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    history = []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        result = step(model)
+        observed = {
+            "result": result.detach() if isinstance(result, torch.Tensor) else result,
+            "gradients": {name: p.grad for name, p in model.named_parameters()},
+            "buffers": dict(model.named_buffers()),
+            "random": torch.get_rng_state(),
+        }
+        history.append(copy.deepcopy(observed))
+        optimizer.step()
+    return history
+
+
+def assert_same_training(model, step=one_step, steps=3, **options):
+    """Returns the model, which is left with tightfit applied."""
+    expected = train(copy.deepcopy(model), step, steps)
+    actual = train(tightfit.apply(model, **options), step, steps)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    return model
+
+
+def minimum_bytes(model, step=one_step, **options):
+    with pytest.raises(tightfit.BudgetError) as caught:
+        step(tightfit.apply(copy.deepcopy(model), 1, **options))
+    return caught.value.minimum_bytes
+
+
+def site_of(model):
+    return model.forward.controller.site
+
+
+def allocator_peak(model, step=one_step):
+    """The step's peak as torch's CPU allocator saw it, with the model's own tensors.
+
+    tightfit cannot measure while this does, so a first step runs on estimates alone.
+    """
+    resident = [*model.parameters(), *model.buffers()]
+    resident += [p.grad for p in model.parameters() if p.grad is not None]
+    live = peak = sum(tensor.nbytes for tensor in resident)
+    del resident
+    assert _torch.start_cpu_allocation_log()
+    try:
+        step(model)
+    finally:
+        changes = _torch.stop_cpu_allocation_log()
+    for change in changes:
+        live += change
+        peak = max(peak, live)
+    return peak
+
+
+class CountOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[func.overloadpacket.__name__] += 1
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,88 @@
+"""The CUDA path on real hardware. Run with `pytest -m gpu`."""
+
+import copy
+
+import pytest
+import torch
+from helpers import WIDTH, Net, assert_same_training, batch, minimum_bytes
+from torch import nn
+
+import tightfit
+from tightfit.record.tensors import as_bytes
+from tightfit.transfer import CudaStreams, DiskStore, HostStore, spill_folder
+
+pytestmark = pytest.mark.gpu
+
+DELAY_CYCLES = 20_000_000
+CUDA_ROWS = 2**17
+
+
+def cuda_step(model):
+    loss = model(batch(CUDA_ROWS).cuda())
+    loss.backward()
+    return loss.detach(), torch.cuda.get_rng_state()
+
+
+@pytest.fixture
+def delayed_copies(monkeypatch):
+    real = CudaStreams.copy
+
+    def delayed(self, target, source, stream):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(DELAY_CYCLES)
+        real(self, target, source, stream)
+
+    monkeypatch.setattr(CudaStreams, "copy", delayed)
+
+
+@pytest.mark.parametrize("back_end", ["host", "disk"])
+def test_a_round_trip_while_freed_blocks_are_poisoned(back_end, delayed_copies):
+    streams = CudaStreams(torch.device("cuda", 0))
+    store = (
+        HostStore(streams, 2**28) if back_end == "host" else DiskStore(spill_folder(None), streams)
+    )
+    expected = torch.randint(255, (2**25 + 5,), dtype=torch.uint8, device="cuda")
+    torch.cuda._sleep(DELAY_CYCLES)
+    parcel = store.offload(expected.clone().untyped_storage())
+    parcel.wait()
+    torch.full_like(expected, 255)
+    fetched = parcel.fetch()
+    parcel.wait()
+    assert torch.equal(as_bytes(fetched), expected)
+
+
+@pytest.mark.parametrize("offload", [False, "auto", True])
+def test_training_is_identical_with_slow_copies(offload, delayed_copies):
+    model = Net(lambda net, h: net.norm(h), norm=nn.BatchNorm1d(WIDTH)).cuda()
+    assert_same_training(model, cuda_step, budget="min", offload=offload)
+
+
+def test_training_on_a_side_stream_under_autocast(delayed_copies):
+    model = Net().cuda()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert_same_training(model, torch.autocast("cuda", torch.bfloat16)(cuda_step), budget="min")
+
+
+@pytest.mark.parametrize("offload", [False, "auto"])
+def test_training_survives_an_allocator_cap_equal_to_the_budget(offload):
+    model = Net(depth=12).cuda()
+    cuda_step(copy.deepcopy(model))  # cuBLAS allocates its workspace.
+    budget = minimum_bytes(model, cuda_step, offload=offload) * 3 // 2
+    tightfit.apply(model, budget, offload=offload)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(budget / torch.cuda.mem_get_info()[1])
+    try:
+        for _ in range(5):
+            model.zero_grad()
+            cuda_step(model)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert tightfit.report(model).plain_peak_bytes > budget
+
+
+def test_the_users_peak_statistics_survive():
+    torch.empty(2**31, dtype=torch.uint8, device="cuda")
+    peak = torch.cuda.max_memory_allocated()
+    cuda_step(tightfit.apply(Net().cuda(), "min"))
+    assert torch.cuda.max_memory_allocated() == peak

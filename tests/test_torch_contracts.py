@@ -1,0 +1,132 @@
+"""The facts about torch that tightfit relies on. A failure here explains failures elsewhere."""
+
+import weakref
+
+import pytest
+import torch
+
+from tightfit import _torch
+from tightfit.record import operators
+from tightfit.record.operators import facts_of
+
+aten = torch.ops.aten
+
+
+def test_a_storages_python_object_lives_exactly_as_long_as_its_tensors():
+    tensor = torch.ones(3)
+    reference = weakref.ref(tensor.untyped_storage())
+    assert reference() is tensor.t().untyped_storage()
+    assert _torch.has_tensors(storage := reference())
+    del tensor
+    assert not _torch.has_tensors(storage)
+    del storage
+    assert reference() is None
+
+
+@pytest.mark.parametrize(
+    ("use", "trips"),
+    [
+        (lambda t: t.data_ptr(), True),
+        (lambda t: t.numpy(), True),
+        (lambda t: t.__dlpack__(), True),
+        (lambda t: t[1:].data.add_(1), True),
+        (lambda t: _torch.disarm(t.untyped_storage()), True),
+        (lambda t: t.sin() @ t, False),
+        (lambda t: t.tolist(), False),
+        (_torch.read_only_address, False),
+    ],
+)
+def test_the_tripwire_fires_on_writable_pointers_only_and_moves_nothing(use, trips):
+    tensor = torch.ones(3)
+    address = tensor.data_ptr()
+    _torch.arm(tensor)
+    use(tensor)
+    assert _torch.is_armed(tensor) != trips
+    assert _torch.read_only_address(tensor[1:]) == address
+
+
+def test_a_kept_lazy_clone_preserves_the_bytes():
+    tensor = torch.ones(3)
+    clone = _torch.arm(tensor)
+    tensor.numpy()[:] = 2
+    assert clone.tolist() == [1, 1, 1]
+    assert not tensor.untyped_storage().resizable()
+
+
+def test_an_emptied_alias_still_counts_writes():
+    tensor = torch.ones(3)
+    watch = tensor.detach()
+    watch.data = torch.empty(0)
+    tensor.add_(1)
+    assert _torch.version(watch) == 1
+    storage = tensor.untyped_storage()
+    del tensor
+    assert not _torch.has_tensors(storage)
+
+
+def test_what_autograd_tells_hooks():
+    seen = {}
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen["outside"] = _torch.outside_custom_forward()
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            seen["inside"] = _torch.in_custom_backward(), _torch.retains_graph()
+            seen["running"] = _torch.backward_id() >= 0
+            _torch.after_backward(lambda: seen.update(finished=True))
+            return gradient
+
+    def pack(tensor):
+        seen["number"] = _torch.sequence_number() - 1
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        result = Probe.apply(torch.ones(2, 3, requires_grad=True)).exp()
+    assert _torch.gradient_bytes(result.grad_fn) == [24]
+    result.sum().backward(retain_graph=True)
+    assert seen == {
+        "outside": False,
+        "inside": (True, True),
+        "running": True,
+        "finished": True,
+        "number": _torch.node_number(result.grad_fn),
+    }
+    assert _torch.backward_id() == -1 and _torch.outside_custom_forward()
+
+
+def test_the_allocation_log_sees_inside_kernels():
+    tensor = torch.ones(256, 1024)
+    assert _torch.start_cpu_allocation_log()
+    assert not _torch.start_cpu_allocation_log()
+    tensor.logsumexp(1)
+    assert tensor.nbytes in _torch.stop_cpu_allocation_log()
+
+
+def test_batch_norm_in_training_ignores_the_running_statistics():
+    x, mean, variance = torch.randn(8, 3), torch.randn(3), torch.rand(3)
+    with_them = aten.native_batch_norm(x, None, None, mean, variance, True, 0.1, 1e-5)
+    without = aten.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)
+    torch.testing.assert_close(with_them, without, rtol=0, atol=0)
+
+
+def test_every_operator_that_we_name_exists():
+    names = (
+        operators._REPLAYABLE | operators._UNDECLARED_VIEWS | operators._UNDECLARED_WRITES.keys()
+    )
+    assert [name for name in names if not hasattr(aten, name)] == []
+    for name in operators._UNDECLARED_WRITES:
+        written = [name for _, name in facts_of(getattr(aten, name).default).writes]
+        assert written == ["running_mean", "running_var"]
+
+
+def test_operator_facts():
+    assert facts_of(aten.t.default).is_view and facts_of(aten.unsqueeze_.default).is_view
+    assert facts_of(aten.bernoulli_.float).random and facts_of(aten.native_dropout.default).random
+    assert facts_of(aten._scaled_dot_product_flash_attention.default).random
+    assert facts_of(aten.relu_.default).replayable
+    for func in (aten.add.out, aten.index_add.default, aten.nonzero.default, aten.resize_.default):
+        assert not facts_of(func).replayable and not facts_of(func).is_view
