@@ -31,12 +31,14 @@ def compare(options):
     for workload in options.workloads:
         peaks, minimum = isolated(trials.peer_peaks, workload, options.device, options.peers)
         row(workload, "eager", f"{peaks.pop('eager') / MIB:.0f}, 1.00", "", "")
-        budgets = [(p, disk) for p in peaks.values() for disk in minimum if p >= minimum[disk]]
+        groups = {
+            peer: [(peak, disk) for disk in minimum if peak >= minimum[disk]]
+            for peer, peak in peaks.items()
+        }
+        budgets = [budget for group in groups.values() for budget in group]
         measured = isolated(trials.budgeted_peaks, workload, options.device, budgets)
         ours = {key: max(result[:2]) for key, result in zip(budgets, measured, strict=True)}
-        ratios = isolated(
-            trials.time_ratios, workload, options.device, list(peaks), budgets, options.rounds
-        )
+        ratios = isolated(trials.time_ratios, workload, options.device, groups, options.rounds)
         for peer, peak in peaks.items():
             cells = [
                 f"{ours[peak, disk] / MIB:.0f}, {ratios[peak, disk]:.2f}"

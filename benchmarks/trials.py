@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import defaultdict
 
 import torch
 import transformers
@@ -102,23 +103,30 @@ def sweep_budgets(lowest, highest):
     return [lowest + (highest - lowest) * step // steps for step in range(_SWEEP_BUDGETS)]
 
 
-def time_ratios(workload, device, names, budgets, rounds):
-    """Each peer's and each budget's time over eager's: the median over interleaved rounds."""
+def time_ratios(workload, device, groups, rounds):
+    """The time of each peer and each budget over eager's: the median over interleaved rounds.
+
+    A group is a peer with the budgets that it is compared with. They run back to back, between
+    two eager steps, so that a drift in the machine's speed hits them alike.
+    """
     meter.caching_allocator()
     plain = Subject(workload, device)
-    subjects = {peer: Subject(workload, device).with_peer(peer) for peer in names}
-    subjects |= {budget: Subject(workload, device).with_budget(*budget) for budget in budgets}
-    for subject in (plain, *subjects.values()):
+    subjects = [
+        {peer: Subject(workload, device).with_peer(peer)}
+        | {budget: Subject(workload, device).with_budget(*budget) for budget in budgets}
+        for peer, budgets in groups.items()
+    ]
+    for subject in (plain, *(subject for group in subjects for subject in group.values())):
         for _ in range(2):
             subject.seconds()
-        subject.model.zero_grad()
-    ratios = {key: [] for key in subjects}
+    ratios = defaultdict(list)
+    before = plain.seconds()
     for _ in range(rounds):
-        before = plain.seconds()
-        for key, subject in subjects.items():
-            seconds, after = subject.seconds(), plain.seconds()
-            subject.model.zero_grad()
-            ratios[key].append(2 * seconds / (before + after))
+        for group in subjects:
+            seconds = {key: subject.seconds() for key, subject in group.items()}
+            after = plain.seconds()
+            for key in group:
+                ratios[key].append(2 * seconds[key] / (before + after))
             before = after
     return {key: statistics.median(samples) for key, samples in ratios.items()}
 

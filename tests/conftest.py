@@ -1,7 +1,7 @@
 import pytest
 import torch
-from fake_streams import FakeStreams
 
+from fake_streams import FakeStreams
 from tightfit.runtime import site
 from tightfit.transfer import HostStore
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import WIDTH, Net, assert_same_training, batch, one_step, train
 from torch import nn
 
 import tightfit
+from helpers import WIDTH, Net, assert_same_training, batch, one_step, train
 from tightfit import cli, demo
 from tightfit.options import parse_budget
 

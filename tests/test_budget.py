@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
+
+import tightfit
 from helpers import (
     ROWS,
     WIDTH,
@@ -22,9 +25,6 @@ from helpers import (
     site_of,
     train,
 )
-from torch import nn
-
-import tightfit
 from tightfit.runtime import limits
 
 LARGE = 8 * ROWS

@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-from helpers import WIDTH, Net, assert_same_training, batch, minimum_bytes
 from torch import nn
 
 import tightfit
+from helpers import WIDTH, Net, assert_same_training, batch, minimum_bytes
 from tightfit.record.tensors import as_bytes
 from tightfit.transfer import CudaStreams, DiskStore, HostStore, spill_folder
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from helpers import Net, allocator_peak, assert_same_training, minimum_bytes
 from torch import nn
 
 import tightfit
+from helpers import Net, allocator_peak, assert_same_training, minimum_bytes
 
 SIZES = {
     "hidden_size": 64,

@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from fake_streams import FakeStream, FakeStreams
-from helpers import Net, allocator_peak, assert_same_training, one_step, site_of
 
 import tightfit
+from fake_streams import FakeStream, FakeStreams
+from helpers import Net, allocator_peak, assert_same_training, one_step, site_of
 from tightfit.graph import Link
 from tightfit.record.tensors import as_bytes
 from tightfit.runtime import site
@@ -107,10 +107,11 @@ def test_pages_are_not_reused_under_a_copy_for_another_stream():
     fetched = parcel.fetch()
     del parcel
     streams.compute = FakeStream()
-    parcel = store.offload(second)
+    later = store.offload(second)
     store.outward.synchronize()
     store.inward.synchronize()
     assert torch.equal(as_bytes(fetched), as_bytes(first))
+    later.wait()
 
 
 def test_a_dropped_parcel_keeps_its_buffer_until_the_copy_is_over():

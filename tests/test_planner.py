@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from graphs import UNIT, optimal_recompute_seconds, random_graph
 
 import tightfit
+from graphs import UNIT, optimal_recompute_seconds, random_graph
 from tightfit.graph import Graph, Link, Op, Plan, Span, Stage, Timeline, Transfer, Value, ancestry
 from tightfit.plan import InvalidPlanError, Planner, check
 from tightfit.plan.mincut import MinCut

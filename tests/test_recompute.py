@@ -6,11 +6,11 @@ import ctypes
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROWS, WIDTH, CountOps, Net, assert_same_training, batch, one_step
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tightfit
+from helpers import ROWS, WIDTH, CountOps, Net, assert_same_training, batch, one_step
 
 
 def raw_scale(tensor, factor):

@@ -16,7 +16,8 @@ def test_a_storages_python_object_lives_exactly_as_long_as_its_tensors():
     tensor = torch.ones(3)
     reference = weakref.ref(tensor.untyped_storage())
     assert reference() is tensor.t().untyped_storage()
-    assert _torch.has_tensors(storage := reference())
+    storage = reference()
+    assert _torch.has_tensors(storage)
     del tensor
     assert not _torch.has_tensors(storage)
     del storage

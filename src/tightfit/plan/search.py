@@ -33,7 +33,9 @@ _LONGEST_ROTOR_CHAIN = 40
 _BASELINE_OPS = 6000
 """Each family of baselines is sampled until its trials add up to this many operators."""
 _SMALL_GRAPH_OPS = 32
+_LARGE_GRAPH_OPS = 5000
 _POLISH_TRIALS = 200
+_SWING = 0.15
 
 
 class _Point(NamedTuple):
@@ -52,6 +54,7 @@ class Planner:
         # A restart plan mostly runs once, and searching longer would cost more than it saves.
         self._effort = min(1.0, math.sqrt(_FULL_EFFORT_OPS / max(1, len(graph.ops))))
         self._thorough = not graph.restart
+        self._seconds = [op.seconds for op in graph.ops]
 
     @cached_property
     def keep_all(self) -> Trial:
@@ -73,7 +76,7 @@ class Planner:
         low, high = best.price.peak_bytes, self._frontier[len(fitting)].peak_bytes
         for _ in range(self._count(5) if self._thorough else 0):
             ceiling = (low + high) // 2
-            trial = self._filled(best, ceiling)
+            trial = self._exchanged(self._filled(best, ceiling), ceiling)
             peak, seconds = trial.price.peak_bytes, trial.price.seconds
             better = seconds < best.price.seconds and peak >= best.price.peak_bytes
             if better and peak > budget_bytes:
@@ -90,8 +93,7 @@ class Planner:
             for wrapped in {count, count // 2, *_spread(range(1, count), samples // 4)}:
                 yield blocks.checkpoint(wrapped)
             yield blocks.checkpoint(count, selective=True)
-        seconds = [op.seconds for op in self.graph.ops]
-        yield from _spread(rotor_choices(self._chain, seconds), samples)
+        yield from _spread(rotor_choices(self._chain, self._seconds), samples)
 
     @cached_property
     def _blocks(self) -> list[Segments]:
@@ -155,7 +157,7 @@ class Planner:
 
         # Climb a ladder of ceilings, each time filling the plans that lead there.
         bottom, base = points[0].peak_bytes, self.graph.backward_base_bytes
-        rungs = self._count(14 if self._thorough else 5)
+        rungs = self._count(12 if self._thorough else 5)
         lowest = max(bottom - base, (top - base) // 100, 1)
         ceilings = base + np.geomspace(lowest, max(top - base, lowest), rungs + 1)[:-1]
         for ceiling in [bottom, *map(int, ceilings[1:])]:
@@ -167,6 +169,8 @@ class Planner:
             fits = [t for t in self._trials(squeezed) if t.price.peak_bytes <= ceiling]
             trials += sorted(fits, key=lambda trial: trial.price.seconds)[:1]
             filled = [self._filled(trial, ceiling) for trial in trials]
+            fastest = min(filled, key=lambda trial: trial.price.seconds)
+            filled.append(self._exchanged(fastest, ceiling))
             points = _pareto([*points, *map(_point, trials + filled)])
         if self._thorough and len(self.graph.ops) <= _SMALL_GRAPH_OPS:
             points = self._polished(points)
@@ -196,7 +200,8 @@ class Planner:
         prices = np.geomspace(low, 2 * high, self._count(10 if self._thorough else 4))
         cut = MinCut(graph, self._chain.inputs if len(self._blocks[0]) < 3 else self._anchors)
         proposals = {tuple(c.hold_from): c for c in map(cut.solve, prices.tolist())}
-        points, offloading = [], []
+        points: list[_Point] = []
+        offloading: list[_Point] = []
         for trial in self._trials(proposals.values()):
             points.append(_point(trial))
             if graph.links:
@@ -217,6 +222,24 @@ class Planner:
             # Overlap has the first claim on new room.
             trial = self.scheduler.trial(replace(trial.choices, ceiling_bytes=ceiling_bytes))
         return next(self._trials([fill(self.graph, trial, ceiling_bytes)]), trial)
+
+    def _exchanged(self, trial: Trial, ceiling_bytes: int) -> Trial:
+        """Trade cheap values that are held for dear ones that are not, by overshooting each way."""
+        if trial.plan.offloads or not self._thorough or len(self.graph.ops) > _LARGE_GRAPH_OPS:
+            return trial
+        swing = round(_SWING * (ceiling_bytes - self.graph.backward_base_bytes))
+        for detour in (ceiling_bytes - swing, ceiling_bytes + swing):
+            moved = self._filled(trial, detour) if detour > ceiling_bytes else trial
+            if moved.price.peak_bytes > (target := min(detour, ceiling_bytes)):
+                shaved = shave(self.graph, moved, self._seconds, target)
+                moved = next(self._trials([shaved]), trial)
+            moved = self._filled(moved, ceiling_bytes)
+            if (
+                moved.price.peak_bytes <= ceiling_bytes
+                and moved.price.seconds < trial.price.seconds
+            ):
+                trial = moved
+        return trial
 
     def _trials(self, proposals: Iterable[Choices]) -> Iterator[Trial]:
         for choices in proposals:

@@ -1,8 +1,6 @@
 """Lowers the peak at the price of time: drops values that sit idle while memory is highest.
 
-This is what reaches inside a block, and what replays a value more than once. It never looks at
-measured seconds, so the smallest plan is the same in every run, and a minimum that one run
-reports works in the next.
+This is what reaches inside a block, and what replays a value more than once.
 """
 
 from collections.abc import Sequence
@@ -19,7 +17,11 @@ _LONGEST_CHAIN = 120
 
 
 def static_work(graph: Graph) -> list[float]:
-    """A stand-in for each operator's seconds: the bytes that it touches, weighted by kind."""
+    """A stand-in for each operator's seconds: the bytes that it touches, weighted by kind.
+
+    The smallest plan is searched with these, so that it is the same in every run, and a minimum
+    that one run reports works in the next.
+    """
     return [
         (4.0 if op.heavy else 1.0) * sum(graph.values[v].nbytes for v in (*op.reads, *op.makes))
         for op in graph.ops
@@ -54,7 +56,7 @@ def shave(graph: Graph, trial: Trial, work: Sequence[float], target_bytes: int) 
         count: int = hot_steps[through + 1] - hot_steps[after + 1]
         return count
 
-    ranked = []
+    ranked: list[tuple[float, int, _Drop]] = []
     for drop in _drops(graph, trial, work, stages, hot_steps):
         relief = graph.values[drop.value].nbytes * heat(drop.idle_from, drop.needed_at - 1)
         relief -= sum(graph.values[v].nbytes * heat(*steps) for v, *steps in drop.prolonged)

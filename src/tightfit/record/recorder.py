@@ -30,7 +30,7 @@ class Recorder(_torch.DispatchMode):
     def __init__(
         self, tape: Tape, storages: Storages, director: Director, device: torch.device
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tape = tape
         self.storages = storages
         self._director = director
@@ -91,14 +91,16 @@ class Recorder(_torch.DispatchMode):
                 storages.after_read(cell, tensor, storage, trusted=facts.replayable)
         self._take_results(op, facts, result, inputs, written, replayable)
         if facts.asynchronous:
-            for tensor in (*tensors, *arguments_tensors([result])):
-                storage = self.storage_of(tensor)
-                if storage is not None and (cell := storages.cells.get(id(storage))):
-                    storages.expose(cell, storage)
+            self._expose([*tensors, *arguments_tensors([result])])
         self.tape.ops.append(op)
         self._director.recorded(op)
         self.tape.latest.clear()
         return result
+
+    def _expose(self, tensors: list[Tensor]) -> None:
+        for storage in map(self.storage_of, tensors):
+            if storage is not None and (cell := self.storages.cells.get(id(storage))):
+                self.storages.expose(cell, storage)
 
     def _written(
         self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]

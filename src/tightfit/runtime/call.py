@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -107,13 +108,13 @@ class Call:
             self._restart(stage)
         program = self.program
         assert program is not None
-        with replaying(self.tape):
-            while self._next_stage <= stage:
-                self._unserve()
-                self._next_stage += 1
-                holdings.intact, holdings.replay_peak_bytes = False, 0
-                program.stages[self._next_stage - 1](holdings)
-                holdings.intact = True  # Only now: an error in between must force a restart.
+        while (number := self._next_stage) <= stage:
+            self._unserve()
+            self._next_stage += 1
+            holdings.intact, holdings.replay_peak_bytes = False, 0
+            with replaying(self.tape) if number in program.replaying_stages else nullcontext():
+                program.stages[number](holdings)
+            holdings.intact = True  # Only now: an error in between must force a restart.
         base = self._planned_base(program)
         self._stage_bytes[stage] = base + self.site.ledger.live_bytes
         replay_peak = base + holdings.replay_peak_bytes + program.graph.stages[stage].entry_bytes

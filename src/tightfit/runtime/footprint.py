@@ -80,7 +80,7 @@ class Weights:
 
 
 def _size(tensor: Tensor) -> int:
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if nn.parameter.is_lazy(tensor):
         return 0
     return tensor.numel() * tensor.itemsize
 

@@ -47,7 +47,8 @@ class ForwardPass:
         self._handles: list[weakref.ref[Handle]] = []
         self._probe = Probe(call.site.device)
         self._locator: Locator | None = None
-        self._route, call.program = plan or (None, None)
+        self._route = plan[0] if plan else None
+        call.program = plan[1] if plan else None
         self._exact = plan is None
         self._script: Iterator[int | None] = iter(())
         self._resume_after: int | None = None
@@ -169,7 +170,7 @@ class ForwardPass:
             self._leave_plan()
             route = None
         route = route or next((r for r in known if r.exact >= self._exact and matches(r)), None)
-        nodes = {}
+        nodes: dict[int, _torch.Node] = {}
         if route is None or not route.measured:
             outputs = [o for o in leaves(output) if isinstance(o, Tensor) and o.grad_fn is not None]
             backward, nodes = read_backward(outputs, saves, first_node, self._site.device)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..codegen import generate
-from ..graph import Graph
+from ..graph import Graph, StepKind
 from ..plan import Trial, check
 from .holdings import Holdings
 
@@ -38,6 +38,8 @@ class Program:
         starts = [timeline.turn + 1, *(node + 2 for node in timeline.nodes)]
         self.backward_bytes: list[int] = [*np.append(still_to_come, 0)[starts].tolist()]
         """The peak from each stage on, above backward's base."""
+        replaying = timeline.stages[timeline.kinds == StepKind.REPLAY]
+        self.replaying_stages = frozenset(np.maximum(replaying, 0).tolist())
         self.link_bytes = [0] * len(graph.links)
         for copy in self.plan.offloads:
             self.link_bytes[copy.link] += graph.values[copy.value].nbytes

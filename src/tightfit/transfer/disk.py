@@ -16,6 +16,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from .. import _torch
 from .._torch import Storage
 from ..errors import OffloadError
 from ..record.tensors import as_bytes
-from .store import PAGE_BYTES, Parcel, Store
+from .store import PAGE_BYTES, Parcel, Space, Store
 from .streams import Streams
 
 _RAM_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
@@ -39,7 +40,7 @@ _TAX_PER_IO_SECOND = 3.0
 def spill_folder(choice: str | os.PathLike[str] | None) -> Path:
     """Check the user's folder, or find one on a real disk."""
     if choice is None:
-        for folder in map(Path, (tempfile.gettempdir(), "/var/tmp", Path.home())):
+        for folder in (Path(tempfile.gettempdir()), Path("/var/tmp"), Path.home()):
             if folder.is_dir() and os.access(folder, os.W_OK) and not _ram_backing(folder):
                 return folder
         raise ValueError("No temporary folder is on a real disk. Pass offload='/path/to/a/disk'.")
@@ -204,10 +205,14 @@ class _DiskParcel(Parcel):
         return storage
 
     def __del__(self) -> None:
-        space, pieces, flight = self._store.space, self._pieces, self._flight
-        if flight is None or flight[1].cancel():
-            space.give_back(pieces)
+        finish = partial(_give_back, self._store.space, self._pieces)
+        if self._flight is None or self._flight[1].cancel():
+            finish()
         else:
             # A finalizer must not block: it may be running on the very thread that copies.
-            storage = flight[0]
-            flight[1].add_done_callback(lambda _: (storage, space.give_back(pieces)))
+            storage, copy = self._flight
+            copy.add_done_callback(partial(finish, storage))
+
+
+def _give_back(space: Space, pieces: list[range], *_kept_alive_until_now: object) -> None:
+    space.give_back(pieces)
