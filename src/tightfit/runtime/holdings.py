@@ -95,7 +95,8 @@ class Holdings:
         """Give a stage's values to its handles, which autograd frees when the node is done."""
         for value, reference in self.handles[stage]:
             if (handle := reference()) is not None:
-                handle.storage = self.held[value]
+                # A restart holds nothing for the stages that backward has passed over.
+                handle.storage = self.held.get(value)
 
     # What the recorder tells us.
 
