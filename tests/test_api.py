@@ -117,6 +117,11 @@ def test_other_wrappers_of_forward_survive_remove():
     assert one_step(tightfit.remove(model)).isfinite()
 
 
+def test_data_parallel_replicas_are_refused():
+    with pytest.raises(RuntimeError, match="DataParallel"):
+        tightfit.apply(Net())._replicate_for_data_parallel()
+
+
 def test_no_grad_and_inference_run_untouched():
     model = tightfit.apply(Net().eval(), 1)
     for mode in (torch.no_grad, torch.inference_mode):

@@ -211,6 +211,46 @@ def test_recording_is_off_when_everything_fits():
     assert tightfit.report(model).mode == "plain"
 
 
+def test_new_shapes_that_surely_fit_are_not_recorded():
+    model = tightfit.apply(Net(), "1GiB")
+    large_step(model, 100)
+    for rows in (50, 101, 300):
+        large_step(model, rows)
+        assert tightfit.report(model).mode == "plain"
+
+
+class Growing(Net):
+    """A model whose size does not show in its arguments' shapes."""
+
+    def forward(self, hidden, extent):
+        if isinstance(extent, int):
+            return super().forward(hidden[:extent])
+        return super().forward(hidden[extent if torch.is_tensor(extent) else slice(extent.stop)])
+
+
+@pytest.mark.parametrize("extent", [int, range, lambda rows: torch.arange(LARGE) < rows])
+def test_recording_stays_on_when_a_call_could_grow_unseen(extent):
+    model, x = Growing(depth=8), batch(LARGE)
+    budget = peaks(model, lambda model: model(x, LARGE).backward(), 1)[0] // 2
+    tightfit.apply(model, budget)
+    for rows in (8, 8, 8, LARGE):
+        assert peaks(model, lambda model: model(x, extent(rows)).backward(), 1)[0] <= budget  # noqa: B023
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_outputs_hidden_in_an_object_still_have_their_gradients_counted(bias):
+    class Policy(nn.Sequential):
+        def forward(self, x):
+            return torch.distributions.Normal(super().forward(x), 1.0)
+
+    def step(model):
+        model(torch.ones(2, 4, 512)).log_prob(torch.zeros(512)).sum().backward()
+
+    model = Policy(*(nn.Linear(512, 512, bias) for _ in range(4)))
+    budget = minimum_bytes(model, step)
+    assert max(peaks(tightfit.apply(model, budget), step)) <= budget
+
+
 def test_many_unrecorded_forwards_switch_recording_back_on():
     model = Net()
     budget = 3 * peaks(model, large_step, 1)[0]

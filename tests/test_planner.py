@@ -42,7 +42,9 @@ def test_any_choices_give_a_valid_plan_whose_peak_the_checker_confirms(seed):
     assert check(graph, trial.plan) == trial.price.peak_bytes
 
 
-@pytest.mark.parametrize(("seed", "links", "restart"), list(product(range(8), *[[False, True]] * 2)))
+@pytest.mark.parametrize(
+    ("seed", "links", "restart"), list(product(range(8), *[[False, True]] * 2))
+)
 def test_plans_fit_and_a_tighter_budget_never_gives_a_higher_peak(seed, links, restart):
     graph = replace(random_graph(seed, 40, links), restart=restart)
     planner = Planner(graph)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import tightfit
@@ -79,6 +80,28 @@ def lasting_numpy_alias(net, h):
     second = (h + 1).tanh()
     array *= 0.5
     return first + second + h.sin()
+
+
+def lasting_dlpack_alias(net, h):
+    h = h.cumsum(0) / ROWS
+    alias = torch.from_dlpack(h.detach())
+    first = (h + 1).tanh()
+    h.detach().mul_(0.5)
+    second = (h + alias).tanh()
+    alias.mul_(0.5)
+    return first + second + (h + 1).tanh()
+
+
+def ctc_loss(net, h):
+    targets, lengths = torch.arange(1, 17).view(4, 4), torch.full((4,), 4)
+    scores = h.view(-1, 4, WIDTH).log_softmax(-1)
+    return h + F.ctc_loss(scores, targets, 16 * lengths, lengths) / 100
+
+
+def forward_mode_inside(net, h):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(h, torch.ones_like(h))
+        return h + forward_ad.unpack_dual((dual * h.sin()).tanh()).tangent
 
 
 def raw_write_to_root(net, h):
@@ -234,6 +257,9 @@ HAZARDS = {
             write_after_read,
             numpy_write,
             lasting_numpy_alias,
+            lasting_dlpack_alias,
+            ctc_loss,
+            forward_mode_inside,
             raw_write_to_root,
             visible_write_to_root,
             filled_piecewise,
@@ -378,6 +404,19 @@ def saved_tensor_inspected(model):
     return saved
 
 
+def batched_backward(model):
+    x = batch().requires_grad_()
+    return torch.autograd.grad(model(x), x, torch.arange(3.0), is_grads_batched=True)
+
+
+def earlier_branch_alone(model):
+    stash = []
+    with model.blocks[1].register_forward_hook(lambda module, args, output: stash.append(output)):
+        loss = model(batch())
+    stash[0].square().mean().backward(retain_graph=True)
+    loss.backward()
+
+
 def changing_shapes(model):
     for rows in (ROWS, 3 * ROWS, ROWS, 7):
         model(batch(rows)).backward()
@@ -402,12 +441,51 @@ def changing_shapes(model):
         side_loss_in_its_own_backward,
         captured_activation_overwritten,
         saved_tensor_inspected,
+        batched_backward,
+        earlier_branch_alone,
         changing_shapes,
     ],
 )
 def test_hazards_in_the_training_loop(step, tightest):
     torch.manual_seed(0)
     assert_same_training(Net(lambda net, h: h + (h.cumsum(0) / ROWS).tanh()), step, **tightest)
+
+
+def momentum_teacher(net, h):
+    net.teacher.weight.data.lerp_(net.blocks[0][3].weight.data[:, :WIDTH], 0.1)
+    return h * net.teacher(h.detach()).sigmoid()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Net(momentum_teacher, teacher=nn.Linear(WIDTH, WIDTH).requires_grad_(False)),
+        lambda: Net(
+            lambda net, h: (h + net.table(torch.arange(ROWS))).tanh(),
+            table=nn.Embedding(ROWS, WIDTH, max_norm=1.0),
+        ),
+    ],
+)
+def test_a_second_forward_may_write_weights_that_the_first_read(build):
+    assert_same_training(build(), two_forwards_one_backward, budget="min")
+
+
+def test_a_large_buffer_may_change_before_backward():
+    def step(model):
+        loss = model(batch())
+        model.queue.add_(1)
+        loss.backward()
+
+    model = Net(lambda net, h: (h @ net.queue.clone())[:, :WIDTH].tanh(), queue=batch(4096).t() / 9)
+    assert_same_training(model, step, budget="min")
+
+
+def test_a_weight_written_through_data_before_backward_raises():
+    model = tightfit.apply(Net(), "min")
+    loss = model(batch())
+    model.blocks[0][0].weight.data.mul_(0.999)
+    with pytest.raises(RuntimeError, match="cannot be recomputed"):
+        loss.backward()
 
 
 def test_the_users_code_runs_once_while_operators_run_again():

@@ -46,11 +46,9 @@ def test_the_tripwire_fires_on_writable_pointers_only_and_moves_nothing(use, tri
     assert _torch.read_only_address(tensor[1:]) == address
 
 
-def test_a_kept_lazy_clone_preserves_the_bytes():
+def test_a_numpy_array_leaves_its_mark_on_the_storage():
     tensor = torch.ones(3)
-    clone = _torch.arm(tensor)
-    tensor.numpy()[:] = 2
-    assert clone.tolist() == [1, 1, 1]
+    tensor.numpy()
     assert not tensor.untyped_storage().resizable()
 
 

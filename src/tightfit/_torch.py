@@ -14,6 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
 
+_VMAP_MODE = _C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))  # Batched backward sets it.
+
+REPLICATE_METHOD = "_replicate_for_data_parallel"
+"""How ``nn.DataParallel`` makes the shallow copies of a module that it runs."""
+
 Operator: TypeAlias = Any
 """An overload such as ``aten.addmm.default``."""
 Node: TypeAlias = Any
@@ -30,6 +35,11 @@ class DispatchMode(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         # Otherwise Dynamo leaves any compiled code that runs under the mode eager for good.
         return True
+
+
+def current_stream_id(device: torch.device) -> int:
+    """Read for every operator, where building a ``Stream`` would cost too much."""
+    return int(_C._cuda_getCurrentRawStream(device.index)) if device.type == "cuda" else 0
 
 
 def load_lazy_parts() -> None:
@@ -51,7 +61,12 @@ def unrecorded() -> AbstractContextManager[Any]:
 @contextmanager
 def as_recorded() -> Iterator[None]:
     """Switch off the layers above the recorder, which the recorded operators already passed."""
-    with _C._DisableAutocast(), _C.DisableTorchFunction():
+    with (
+        _C._DisableAutocast(),
+        _C.DisableTorchFunction(),
+        _C._DisableFuncTorch(),
+        _C._ExcludeDispatchKeyGuard(_VMAP_MODE),
+    ):
         yield
 
 
@@ -62,10 +77,12 @@ def as_recorded() -> Iterator[None]:
 # written to it. An armed storage must be disarmed before a resize, which otherwise asserts.
 
 arm: Callable[[torch.Tensor], torch.Tensor] = torch._lazy_clone
-"""Arm the tensor's storage. If kept, the result preserves today's bytes through any write."""
 is_armed: Callable[[torch.Tensor], bool] = _C._is_cow_tensor
-has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
-"""False for the wrappers that ``torch.vmap`` passes around."""
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False for ``torch.vmap``'s wrappers, and for the symbolic zeros of forward-mode AD."""
+    return _C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
 def disarm(storage: Storage) -> None:

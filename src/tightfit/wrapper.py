@@ -7,11 +7,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._torch import REPLICATE_METHOD
 from .options import Options
 from .runtime import optimizers
 from .runtime.controller import Controller
 
 _ATTRIBUTE = "_tightfit"
+
+
+def _refuse_replicas() -> None:
+    # A replica would share the wrapper, and so run the original's weights.
+    raise RuntimeError(
+        "A model under tightfit cannot be used in nn.DataParallel. "
+        "Make one GPU visible to the process, or call tightfit.remove(model)."
+    )
 
 
 class BudgetedForward:
@@ -40,6 +49,7 @@ class BudgetedForward:
         if wrapper is None:
             wrapper = BudgetedForward(model, vars(model).get("forward"), None)
             vars(model).update({"forward": wrapper, _ATTRIBUTE: wrapper})
+            vars(model)[REPLICATE_METHOD] = _refuse_replicas
         return wrapper
 
     def uninstall(self) -> None:
@@ -47,7 +57,7 @@ class BudgetedForward:
         attributes = vars(self._model)
         # If another library has wrapped us since, we stay in its chain and do nothing.
         if attributes.get("forward") is self:
-            del attributes["forward"], attributes[_ATTRIBUTE]
+            del attributes["forward"], attributes[_ATTRIBUTE], attributes[REPLICATE_METHOD]
             if self._inner is not None:
                 attributes["forward"] = self._inner
 

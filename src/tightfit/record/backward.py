@@ -47,12 +47,23 @@ class Backward:
     """The gradients that arrive from the model's caller."""
     loss_bytes: int
     first_number: int
+    visible: bool
+    """The model returned a tensor with a gradient, in a container that we can look into."""
+    complete: bool
+    """The walk reached every node that saves something."""
 
 
 def read_backward(
-    outputs: Sequence[Tensor], saves: Sequence[Save], first_number: int, device: torch.device
+    outputs: Sequence[Tensor],
+    stashed: Sequence[Tensor],
+    saves: Sequence[Save],
+    first_number: int,
+    device: torch.device,
 ) -> tuple[Backward, dict[int, _torch.Node]]:
-    """Describe backward as plain data, and also return autograd's own nodes by number."""
+    """Describe backward as plain data, and also return autograd's own nodes by number.
+
+    ``stashed`` has the results that outlive forward in any way, such as on an attribute.
+    """
     walk = _Walk(first_number)
     seeds, loss_bytes = [], 0
     # An output that a scalar output was computed from is a by-product, as logits are of a loss.
@@ -60,6 +71,10 @@ def read_backward(
     walk.visit(output.grad_fn for output in scalars)
     others = [o for o in outputs if o.numel() != 1 and o.grad_fn not in walk.numbers]
     walk.visit(output.grad_fn for output in others)
+    for output in sorted(stashed, key=lambda tensor: -_torch.node_number(tensor.grad_fn)):
+        if output.grad_fn not in walk.numbers:
+            others.append(output)
+            walk.visit([output.grad_fn])
     for output in (*scalars, *others):
         seeds.append(walk.edge(output.grad_fn, output.output_nr))
         loss_bytes = max(loss_bytes, _LOSS_COPIES * seeds[-1].nbytes)
@@ -85,7 +100,8 @@ def read_backward(
         node.cost = cost_of((device, node.name, node.incoming_bytes, sizes, shapes))
     ordered = sorted(nodes.values(), key=lambda node: -node.number)
     live = {number: node for node, number in walk.numbers.items() if number >= 0}
-    return Backward(ordered, seeds, loss_bytes, first_number), live
+    complete = len(nodes) == len(reached) and bool(seeds)
+    return Backward(ordered, seeds, loss_bytes, first_number, bool(outputs), complete), live
 
 
 class _Walk:

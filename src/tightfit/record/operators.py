@@ -1,5 +1,6 @@
 """What we know about each operator: whether it is a view, what it writes, whether it replays."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -78,6 +79,8 @@ class Facts:
     """It writes every element of its first argument, and reads none."""
     batch_norm: bool = False
     asynchronous: bool = False
+    dynamic: bool = False
+    """The data may decide its result's size, or it hands a number to Python."""
 
 
 @cache
@@ -111,4 +114,13 @@ def facts_of(func: _torch.Operator) -> Facts:
         full_overwrite=name in _FULL_OVERWRITES,
         batch_norm=name in _BATCH_NORMS,
         asynchronous=namespace in _ASYNCHRONOUS_NAMESPACES,
+        dynamic=torch.Tag.dynamic_output_shape in func.tags or name == "_local_scalar_dense",
     )
+
+
+def is_dynamic(facts: Facts, tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether this call of a ``dynamic`` operator can really change how much memory is needed."""
+    if facts.name.startswith("aten.index."):
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors[1:])
+    # A bool only picks one of two branches, and mostly it is an assertion or a mask check.
+    return not (facts.name.startswith("aten._local_scalar") and tensors[0].dtype is torch.bool)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._torch import Operator, Storage
-from .operators import Facts, facts_of
+from .operators import Facts, facts_of, is_dynamic
 from .state import RandomState, current_settings, default_generator
 from .storages import Storages
 from .tape import Input, Save, Tape, TapeOp
@@ -35,6 +35,7 @@ class Recorder(_torch.DispatchMode):
         self.storages = storages
         self._director = director
         self._device = device
+        self._stream = _torch.current_stream_id(device)
         self._default_dtype = torch.get_default_dtype()
         self._nothing = torch.empty(0, device=device)
 
@@ -71,7 +72,14 @@ class Recorder(_torch.DispatchMode):
         inputs = [(tensor, self.storage_of(tensor)) for tensor in tensors]
         written = self._written(facts, args, kwargs) if facts.writes else []
         op = TapeOp(func, _torch.sequence_number())
-        replayable = facts.replayable and self._can_replay(facts, inputs, args)
+        op.dynamic = facts.dynamic and is_dynamic(facts, tensors)
+        # Nothing orders our replays and transfers with work on another stream.
+        elsewhere = facts.asynchronous or _torch.current_stream_id(self._device) != self._stream
+        # A custom Function may pass anything that it makes to a kernel that we cannot see.
+        if custom := not _torch.outside_custom_forward():
+            storages.last_custom_op = len(self.tape.ops)
+        replayable = facts.replayable and not (custom or elsewhere)
+        replayable = replayable and self._can_replay(facts, inputs, args)
         if replayable:
             self._capture(op, facts, args, kwargs)
             # Reading may be what reveals that the target is shared with code we cannot see.
@@ -90,7 +98,7 @@ class Recorder(_torch.DispatchMode):
             if not _torch.is_armed(tensor) and (cell := storages.cells.get(id(storage))):
                 storages.after_read(cell, tensor, storage, trusted=facts.replayable)
         self._take_results(op, facts, result, inputs, written, replayable)
-        if facts.asynchronous:
+        if elsewhere:
             self._expose([*tensors, *arguments_tensors([result])])
         self.tape.ops.append(op)
         self._director.recorded(op)
@@ -119,9 +127,6 @@ class Recorder(_torch.DispatchMode):
     def _can_replay(
         self, facts: Facts, inputs: list[tuple[Tensor, Storage | None]], args: Sequence[Any]
     ) -> bool:
-        # A custom Function may pass anything that it makes to a kernel that we cannot see.
-        if not _torch.outside_custom_forward():
-            return False
         for tensor, storage in inputs:
             if storage is None and not (is_plain(tensor) and tensor.numel() <= _LARGEST_CONSTANT):
                 return False

@@ -1,6 +1,6 @@
 """Runs a recorded operator again. It is the same kernel on the same bytes, so the same bits."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -9,8 +9,9 @@ import torch
 from .. import _torch
 from .._torch import Storage
 from .state import settings
-from .tape import Contents, Input, Tape
+from .tape import Input, Tape
 from .tensors import arguments_tensors
+from .weights import storage_of_weight
 
 
 @contextmanager
@@ -31,7 +32,9 @@ def replay(
     op = tape.ops[index]
     remaining = iter(given)
     sources = {
-        value: next(remaining) if tape.values[value].weight is None else _weight(tape.values[value])
+        value: next(remaining)
+        if tape.values[value].weight is None
+        else storage_of_weight(tape.values[value])
         for value in op.reads
     }
 
@@ -53,27 +56,7 @@ def replay(
     return results
 
 
-def forbid_weights(tape: Tape, weights: Iterable[torch.Tensor]) -> None:
-    """Make replays refuse these weights, which are about to be written unseen."""
-    changing = set(map(id, weights))
-    for contents in tape.values:
-        if contents.guard and id(contents.guard[0]) in changing:
-            contents.guard = contents.guard[0], -1
-
-
 def _build(argument: Any, sources: dict[int, Storage]) -> Any:
     if isinstance(argument, Input):
         return argument.view.on(sources[argument.value])
     return [_build(item, sources) for item in argument] if isinstance(argument, list) else argument
-
-
-def _weight(contents: Contents) -> Storage:
-    assert contents.weight is not None and contents.guard is not None
-    tensor, version = contents.guard
-    if _torch.version(tensor) != version or contents.weight.nbytes() != contents.nbytes:
-        raise RuntimeError(
-            f"A weight or input of shape {list(tensor.shape)} has been modified by an inplace "
-            "operation, or freed, since the forward pass that used it, so activations cannot be "
-            "recomputed from it. Call backward() before the optimizer step or the write."
-        )
-    return contents.weight

@@ -18,6 +18,7 @@ def _flag(owner: object, name: str) -> _Setting:
 _SETTINGS: tuple[_Setting, ...] = (
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),
+    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     _flag(backends.mkldnn, "enabled"),
     _flag(backends.mkldnn.matmul, "fp32_precision"),  # type: ignore[attr-defined]
     _flag(backends.mkldnn.conv, "fp32_precision"),  # type: ignore[attr-defined]
@@ -26,6 +27,7 @@ _SETTINGS: tuple[_Setting, ...] = (
     _flag(backends.cudnn, "deterministic"),
     _flag(backends.cudnn.conv, "fp32_precision"),  # type: ignore[attr-defined]
     _flag(backends.cuda.matmul, "fp32_precision"),
+    _flag(backends.cuda.matmul, "allow_fp16_accumulation"),
     _flag(backends.cuda.matmul, "allow_fp16_reduced_precision_reduction"),
     _flag(backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
 )

@@ -20,9 +20,12 @@ class Contents:
     born: int
     producer: int | None = None
     freed: int | None = None
-    """Set when a write replaces it. The last contents are freed with their storage."""
-    read: bool = False
-    """A replayable operator read it."""
+    """Set when it is overwritten or copied. Otherwise it is freed with its storage."""
+    copied: bool = False
+    """It is a root that replays read, so what is held is a private copy."""
+    settled: bool = True
+    """False for a root that nothing has read or saved yet. A raw write may still be filling it,
+    so it is replaced by a new value when it is first looked at."""
     blank: bool = False
     """Uninitialised memory."""
     weight: Storage | None = None
@@ -30,23 +33,21 @@ class Contents:
     guard: tuple[Tensor, int] | None = None
     """For the same: a tensor that counts writes to it, and the count when it was read."""
 
-    @property
-    def preserved(self) -> bool:
-        """It is a root that replays read, so a copy of it is held, safe from any write."""
-        return self.read and self.producer is None
-
 
 @dataclass(slots=True)
 class Cell:
     """One storage that forward made."""
 
     storage: "weakref.ref[Storage]"
+    tensor: "weakref.ref[Tensor]"
+    """The result that it came with."""
     nbytes: int
     first_op: int
     value: int = -1
     """Its latest contents."""
     last_op: int | None = None
     """The last operator during which the model held it; None while it still does."""
+    armed_at: int = -1
     saved: bool = False
     exposed: bool = False
     """Code that we cannot see may use it at any time, so it is neither dropped nor moved."""
@@ -81,6 +82,8 @@ class TapeOp:
     results: tuple[int, ...] = ()
     """The position of each of ``makes`` among the operator's tensor results."""
     new_bytes: int = 0
+    dynamic: bool = False
+    """Its data decides a size, here or in the Python that receives its result."""
     random: RandomState | None = None
     grad_enabled: bool = False
     origin: Origin | None = None
@@ -105,6 +108,8 @@ class Tape:
     cells: list[Cell] = field(default_factory=list)
     latest: dict[int, Storage] = field(default_factory=dict)
     """The results of the operator that just ran, for as long as a plan may ask to keep them."""
+    weights: dict[int, Contents] = field(default_factory=dict)
+    """Once forward has ended, the values read in place, by the ``id`` of their storage."""
     settings: Settings = field(default_factory=current_settings)
     outside_bytes: int = 0
     """Inputs and other tensors that forward uses but did not make, weights aside."""

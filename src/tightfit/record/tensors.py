@@ -70,6 +70,10 @@ def arguments_tensors(arguments: Iterable[Any]) -> list[Tensor]:
     return found
 
 
+def differentiable(items: Iterable[object]) -> list[Tensor]:
+    return [item for item in items if isinstance(item, Tensor) and item.grad_fn is not None]
+
+
 def leaves(root: object) -> list[object]:
     """The leaves of a model's inputs or outputs: nested sequences, mappings and dataclasses."""
     found, pending, seen = [], [root], set()

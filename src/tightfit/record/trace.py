@@ -87,6 +87,8 @@ class Trace:
         """The values that a call keeping everything holds."""
         by_products = self.output_bytes - sum(seed.nbytes for seed in backward.seeds)
         self.has_by_products = bool(saves) and by_products > max(live_bytes, default=0) / 100
+        self.predictable = backward.visible and not any(op.dynamic for op in tape.ops)
+        """Whether the arguments alone seem to decide its size, and its outputs can be followed."""
         self._node_numbers = [op.node_number for op in tape.ops]
         staged = [node for node in backward.nodes if node.uses]
         stage_of = {id(save): stage for stage, node in enumerate(staged) for save in node.saves}
@@ -156,7 +158,7 @@ def _values(tape: Tape, saved: set[int]) -> tuple[tuple[Value, ...], list[int]]:
             storable = last_op < turn or number in saved
         else:
             last_op, storable = contents.freed, False
-            if contents.preserved and last_op < contents.born:  # A copy of an input.
+            if contents.copied and last_op < contents.born:
                 change[contents.born] += contents.nbytes
                 change[contents.born + 1] -= contents.nbytes
         last_op = max(last_op, contents.born)

@@ -4,13 +4,15 @@ from dataclasses import replace
 
 from ..graph import Graph, Plan, StepKind
 from ..plan import Planner
-from ..runtime.route import peak_place
+from ..runtime.route import Situation, peak_place
 from ..runtime.site import Outcome
 from .report import Decisions, Report
 
 
 def build_report(outcome: Outcome, budget_bytes: int | None) -> Report:
-    program, footprint, trace = outcome.program, outcome.footprint, outcome.route.trace
+    footprint, trace = outcome.footprint, outcome.route.trace
+    base = footprint.base_bytes(trace.outside_bytes)
+    program = outcome.program or outcome.route.keep_all(Situation(base, base, False))
     graph, price = program.graph, program.price
     whole = replace(
         trace.graph(program.accumulating),

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,15 +12,14 @@ from .._torch import Storage
 from ..record.measure import Cost, Probe, Stopwatch
 from ..record.replay import replaying
 from ..record.tape import Cell, Save, Tape
+from ..record.weights import WeightSample
+from .accounts import Accounts
 from .footprint import Footprint, Weights
 from .handles import Handle
-from .holdings import Holdings
+from .holdings import Holdings, Served
 from .program import Program
-from .route import Need, Route, Situation
+from .route import Route
 from .site import Outcome, Site
-
-_DOUBLE_BACKWARD_COPIES = 3
-"""With create_graph, the new graph holds every saved value, and gradients about as large."""
 
 
 class Call:
@@ -33,40 +31,34 @@ class Call:
         self.site = site
         self.tape = Tape()
         self.holdings = Holdings(self.tape, site.ledger, site.stores)
-        self.footprint = footprint
-        self.forward_base_bytes = footprint.base_bytes(0) + footprint.gradient_bytes
-        """Beside the ledger, and without the tensors from outside."""
-        self.earlier_bytes = site.ledger.live_bytes - site.held_bytes()
-        """What earlier calls' outputs held when forward began."""
+        self.accounts = Accounts(site, self.holdings, weights, footprint)
         self.program: Program | None = None
         self.peak_bytes = 0
         self.stopwatch = Stopwatch(site.device)
         self.undo: Callable[[], None] | None = None
         """Takes back forward's side effects, should the budget turn out to be too small."""
         site.holdings.add(self.holdings)
-        self._weights = weights
         self._escaped: Sequence[Cell] = ()
         self._escaped_saves: list[Save] = []
+        self._sample: WeightSample | None = None
+        self._sample_checked = False
         self._backward_id = -1
         self._next_stage = 0
         self._measuring = False
-        self._gradients_pending = False
-        self._base_bytes = 0
-        self._outputs_bytes = 0
-        self._new_graph_bytes = 0
         self._stage_bytes: dict[int, int] = {}
 
     def finish_forward(self, route: Route, handles: Sequence[Handle], escaped: list[Cell]) -> None:
         self.route = route
-        trace = route.trace
-        self.holdings.handles = [[] for _ in trace.stage_of_node]
-        for handle, stage in zip(handles, trace.stage_of_save, strict=True):
+        self.holdings.handles = [[] for _ in route.trace.stage_of_node]
+        for handle, stage in zip(handles, route.trace.stage_of_save, strict=True):
             if stage is not None and not handle.save.cell.exposed:
                 handle.stage = stage
                 self.holdings.handles[stage].append((handle.save.cell.value, weakref.ref(handle)))
         self._escaped = escaped
         values = {cell.value for cell in escaped}
         self._escaped_saves = [h.save for h in handles if h.save.cell.value in values]
+        with _torch.unrecorded():
+            self._sample = WeightSample(self.tape)
 
     def measure(self, nodes: Mapping[int, _torch.Node], first_node: int) -> None:
         """Measure each node, and each replay, when backward runs it."""
@@ -79,6 +71,12 @@ class Call:
                 live.register_prehook(timer.start)
                 live.register_hook(timer.stop)
 
+    def check_budget(self) -> None:
+        """Raise ``BudgetError`` unless forward and the optimizer's step fit."""
+        if not self._fits_outside_backward():
+            self.accounts.recount(self.route.trace, self._escaped, follows_another=False)
+            self._restart(0)
+
     def storage_for(self, handle: Handle) -> Storage:
         value = handle.save.cell.value
         if handle.stage is not None and _torch.backward_id() >= 0:
@@ -87,10 +85,12 @@ class Call:
         if storage is None:
             # A model may differentiate inside its own forward, while the recorder is on.
             with _torch.unrecorded(), replaying(self.tape):
+                self._check_weights()
                 storage = self.holdings.recover(value)
         # A custom backward may write to its saved tensors through a raw pointer.
         if self.holdings.needs(value) and _torch.in_custom_backward():
             storage = storage.clone()
+        _torch.disarm(storage)  # Some backward kernels assert on an armed storage.
         return storage
 
     def reach(self, stage: int) -> None:
@@ -104,134 +104,89 @@ class Call:
             # A node that backward passed over may be the subject of another backward.
             holdings.keeps_roots = any(map(self._live_handles, range(self._next_stage, stage)))
         self._unserve()
-        if not self._on_plan():
-            self._restart(stage)
-        program = self.program
-        assert program is not None
+        program = self._program_that_fits() or self._restart(stage)
         while (number := self._next_stage) <= stage:
             self._unserve()
             self._next_stage += 1
-            holdings.intact, holdings.replay_peak_bytes = False, 0
-            with replaying(self.tape) if number in program.replaying_stages else nullcontext():
-                program.stages[number](holdings)
-            holdings.intact = True  # Only now: an error in between must force a restart.
-        base = self._planned_base(program)
+            holdings.replay_peak_bytes = 0
+            replays = number in program.replaying_stages
+            try:
+                with replaying(self.tape) if replays else nullcontext():
+                    if replays:
+                        self._check_weights()
+                    program.stages[number](holdings)
+            except BaseException:
+                holdings.give_up()
+                raise
+        base = self.accounts.backward_base_bytes(program)
         self._stage_bytes[stage] = base + self.site.ledger.live_bytes
         replay_peak = base + holdings.replay_peak_bytes + program.graph.stages[stage].entry_bytes
         self.peak_bytes = max(self.peak_bytes, replay_peak)
 
-    def check_budget(self) -> None:
-        """Raise ``BudgetError`` unless forward and the optimizer's step fit."""
-        if max(self._other_needs(0)).nbytes > self._usable_bytes():
-            self._count_surroundings(self._gradients_pending)
-            self._restart(0)
-
     def _begin_backward(self, stage: int) -> None:
-        site, holdings, route = self.site, self.holdings, self.route
-        self._backward_id = _torch.backward_id()
-        _torch.after_backward(self.end_backward)
+        site, holdings = self.site, self.holdings
+        self._backward_id, self._sample_checked = _torch.backward_id(), False
+        _torch.after_backward(self._end_backward)
         self.stopwatch.mark()
-        if site.latest_backward[0] != self._backward_id:
-            site.latest_backward = self._backward_id, id(self)
-        if self._next_stage or any(
-            _torch.version(s.watch) != s.version for s in self._escaped_saves
-        ):
+        overwritten = any(_torch.version(s.watch) != s.version for s in self._escaped_saves)
+        if self._next_stage or overwritten:
             self._unserve()
-            self._next_stage, holdings.intact = 0, False
+            self._next_stage = 0
+            holdings.give_up()
         holdings.keeps_roots = _torch.retains_graph()
         holdings.probe = Probe(site.device) if self._measuring else None
 
-        at_forward = self.footprint
-        # Another call's gradients wait inside autograd until this one's are added to them.
-        self._count_surroundings(site.latest_backward[1] != id(self))
-        if at_forward.gradient_bytes:
-            route.clears_gradients_late = not self._gradients_pending
-        expected = at_forward.base_bytes(self.tape.outside_bytes)
-        found = self._base_bytes + self._foreign_bytes() - site.held_bytes(excluding=holdings)
-        route.extras.append(max(0, found - expected))
-
-        if max(self._other_needs(0)).nbytes > self._usable_bytes():
+        follows_another = site.latest_backward_id == self._backward_id
+        site.latest_backward_id = self._backward_id
+        self.accounts.recount(self.route.trace, self._escaped, follows_another)
+        self.accounts.teach(self.route)
+        if not self._fits_outside_backward():
             self._restart(stage)
         if self.program is None and holdings.intact:
-            self.program = route.keep_all(self._situation(None))
-        if self._on_plan():
+            self.program = self.route.keep_all(self.accounts.situation(None))
+        if self._program_that_fits():
             self.undo = None
 
-    def _count_surroundings(self, gradients_pending: bool) -> None:
-        self.footprint = footprint = self.site.footprint(self._weights, self.holdings)
-        self._gradients_pending = gradients_pending or footprint.gradient_bytes > 0
-        self._base_bytes = footprint.base_bytes(self.tape.outside_bytes)
-        storages = ((cell, cell.storage()) for cell in self._escaped)
-        self._outputs_bytes = sum(
-            cell.nbytes for cell, s in storages if s is not None and _torch.has_tensors(s)
+    def _fits_outside_backward(self) -> bool:
+        return (
+            self.accounts.need_outside_backward(self.route).nbytes <= self.accounts.usable_bytes()
         )
-        self._new_graph_bytes = 0
-        if _torch.backward_id() >= 0 and torch.is_grad_enabled():
-            self._new_graph_bytes = _DOUBLE_BACKWARD_COPIES * self.route.trace.saved_bytes
 
-    def _foreign_bytes(self) -> int:
-        """What the ledger shows beyond this call's plan. Outputs stay when the plan lets go."""
-        others = self.site.held_bytes(excluding=self.holdings)
-        unplanned = self.site.ledger.live_bytes - self.holdings.held_bytes
-        return max(unplanned, self._outputs_bytes + self._new_graph_bytes + others)
-
-    def _planned_base(self, program: Program) -> int:
-        counted = program.accumulating or self._gradients_pending
-        return self._base_bytes + (self.footprint.trainable_bytes if counted else 0)
-
-    def _usable_bytes(self) -> float:
-        return self.site.limit.usable_bytes(len(self.tape.ops))
-
-    def _on_plan(self) -> bool:
-        """Whether the rest of the program can run, and fits beside what is live now."""
-        program = self.program
+    def _program_that_fits(self) -> Program | None:
+        """The program, if the rest of it can run, and fits beside what is live now."""
+        program, accounts = self.program, self.accounts
         if program is None or not self.holdings.intact:
-            return False
-        rest = program.backward_bytes[self._next_stage]
-        return self._planned_base(program) + self._foreign_bytes() + rest <= self._usable_bytes()
+            return None
+        around = accounts.backward_base_bytes(program) + accounts.foreign_bytes()
+        fits = around + program.backward_bytes[self._next_stage] <= accounts.usable_bytes()
+        return program if fits else None
 
-    def _situation(self, restart_at: int | None) -> Situation:
-        gradients = self.footprint.trainable_bytes if self._gradients_pending else 0
-        base = self._base_bytes + gradients + self._foreign_bytes()
-        if restart_at is None:
-            forward_base = self.forward_base_bytes + self.tape.outside_bytes + self.earlier_bytes
-            return Situation(forward_base, base, self._gradients_pending)
-        if self.holdings.keeps_roots:
-            base += self.holdings.held_bytes
-        return Situation(0, base, self._gradients_pending, restart_at, self.holdings.offloaded())
-
-    def _restart(self, stage: int) -> None:
+    def _restart(self, stage: int) -> Program:
         """Drop everything but the roots, and plan the rest of backward from those."""
-        site, holdings = self.site, self.holdings
-        site.give_up()
-        for other in list(site.holdings):
-            other.evict_roots(only_idle=False)
-        situation, links, usable = self._situation(stage), site.links(), self._usable_bytes()
+        site, accounts = self.site, self.accounts
+        site.give_up(all_roots=True)
+        situation, links = accounts.situation(stage), site.links()
         self.program = None
-        if max(self._other_needs(0)).nbytes <= usable:
-            self.program = self.route.program(situation, links, usable)
+        if self._fits_outside_backward():
+            self.program = self.route.program(situation, links, accounts.usable_bytes())
+        undo, self.undo = self.undo, None
         if self.program is None:
+            if undo:
+                undo()
             # The next forward will begin while this step's outputs are still held.
-            needs = self._other_needs(self._outputs_bytes)
-            needs.append(self.route.backward_need(situation, links))
-            if self.undo:
-                self.undo()
-            raise site.budget_error(max(needs), len(self.tape.ops))
-        self.undo = None
-        self._next_stage, holdings.intact = 0, True
+            outside = accounts.need_outside_backward(self.route, accounts.outputs_bytes)
+            need = max(outside, self.route.backward_need(situation, links))
+            raise site.budget_error(need, len(self.tape.ops))
+        self._next_stage, self.holdings.intact = 0, True
+        return self.program
 
-    def _other_needs(self, outputs_bytes: int) -> list[Need]:
-        """The least that forward and the optimizer's step need."""
-        footprint, outside = self.footprint, self.tape.outside_bytes
-        nbytes, place = self.route.forward_need(bool(self.site.stores))
-        nbytes += self.forward_base_bytes + outside + max(self.earlier_bytes, outputs_bytes)
-        needs = [Need(nbytes, place)]
-        if footprint.optimizer_bytes:
-            stepping = footprint.base_bytes(outside, True) + footprint.optimizer_step_bytes
-            needs.append(Need(stepping + self._outputs_bytes, "the optimizer's step"))
-        return needs
+    def _check_weights(self) -> None:
+        if self._sample and not self._sample_checked:
+            self._sample_checked = True
+            with _torch.unrecorded():
+                self._sample.forbid_changed()
 
-    def _live_handles(self, stage: int) -> list[Any]:
+    def _live_handles(self, stage: int) -> list[Served]:
         handles = (reference() for _, reference in self.holdings.handles[stage])
         return [handle for handle in handles if handle is not None]
 
@@ -241,27 +196,27 @@ class Call:
             for handle in self._live_handles(self._next_stage - 1):
                 handle.storage = None
 
-    def end_backward(self) -> None:
-        site, holdings, program = self.site, self.holdings, self.program
+    def _end_backward(self) -> None:
+        holdings = self.holdings
         self._unserve()
         holdings.give_up()
         holdings.probe = None
         if not any(map(self._live_handles, range(len(holdings.handles)))):
             holdings.retain(frozenset())
         self.stopwatch.mark()
-        if program is None:
-            return
-        stages = program.graph.stages
+        if self.program and self._stage_bytes:
+            self._publish(self.program)
+
+    def _publish(self, program: Program) -> None:
+        stages, accounts = program.graph.stages, self.accounts
         if self._measuring and not self.route.measured:
             self.route.mark_measured()
             stages = self.route.trace.graph(program.accumulating).stages
-        for stage, nbytes in self._stage_bytes.items():
-            self.peak_bytes = max(self.peak_bytes, nbytes + stages[stage].node_bytes)
-        if self._stage_bytes:
-            last = max(self._stage_bytes)
-            ending = self._planned_base(program) + self._outputs_bytes + stages[last].tail_bytes
-            self.peak_bytes = max(self.peak_bytes, ending)
-        site.outcome = Outcome(self.route, program, self.footprint, self.peak_bytes, self.stopwatch)
+        ending = accounts.backward_base_bytes(program) + accounts.outputs_bytes
+        ending += stages[max(self._stage_bytes)].tail_bytes
+        nodes = (nbytes + stages[stage].node_bytes for stage, nbytes in self._stage_bytes.items())
+        peak = max(self.peak_bytes, ending, *nodes)
+        self.site.outcome = Outcome(self.route, accounts.footprint, program, peak, self.stopwatch)
 
 
 class _NodeTimer:

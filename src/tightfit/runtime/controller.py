@@ -1,12 +1,12 @@
 """Decides how each call of a model runs: untouched, on a plan, or cautiously."""
 
+import math
 import os
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +14,16 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from ..options import Options
-from ..record.tensors import leaves
+from ..record.tensors import differentiable, leaves
+from .arguments import Arguments
 from .call import Call
 from .footprint import Footprint, Weights
 from .forward import ForwardPass
 from .program import Program
 from .route import Route, Situation
 from .site import Outcome, Site
+
+T = TypeVar("T")
 
 _MOST_SHAPES = 32
 _ROUTES_PER_SHAPE = 4
@@ -34,8 +37,10 @@ class Controller:
         self.options = options
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.site: Site | None = None
-        self._routes: OrderedDict[object, list[Route]] = OrderedDict()
+        self._routes: dict[object, list[Route]] = {}
         """For each shape of call, the routes that it has taken, latest first."""
+        self._latest: dict[object, tuple[Arguments, Route]] = {}
+        """For each kind of call, the latest recorded one."""
 
     def prepare(self, weights: Weights, device: torch.device) -> Site:
         """Set up for the device that the model is on now."""
@@ -47,6 +52,7 @@ class Controller:
                     "Move it to one of those, or call tightfit.remove(model)."
                 )
             self._routes.clear()
+            self._latest.clear()
             site = self.site = Site(self.options, device, weights, self.optimizers)
         return site
 
@@ -57,63 +63,44 @@ class Controller:
         # Inside another model's call, that model's budget is the one in force.
         if not torch.is_grad_enabled() or not _torch.hooks_allowed() or vars(_thread).get("busy"):
             return run()
-        weights, arguments = Weights(model), leaves((args, kwargs))
-        inputs = [argument for argument in arguments if isinstance(argument, Tensor)]
+        weights, items = Weights(model), leaves((args, kwargs))
+        inputs = [item for item in items if isinstance(item, Tensor)]
         device = weights.device or next((tensor.device for tensor in inputs), None)
         if device is None or device.type == "meta":
             return run()
         site = self.prepare(weights, device)
-        routes = self._routes_for(_shape(model, weights, arguments, kwargs, device))
         footprint = site.footprint(weights)
-        plan = _choose(site, routes[0], footprint) if routes and routes[0].exact else None
+        arguments = Arguments.of(model, weights.parameters, items, kwargs, device)
 
         _thread.busy = True
         try:
-            if plan and _fits_twice(site, *plan):
-                return _run_unrecorded(site, run, Outcome(*plan, footprint))
+            if latest := self._latest.get(arguments.kind):
+                growth = arguments.growth_over(latest[0])
+                if _fits_twice(site, footprint, latest[1], growth):
+                    return _run_unrecorded(site, run, Outcome(latest[1], footprint), growth)
+            routes = self._routes.get((arguments.kind, arguments.shapes), [])
+            plan = _choose(site, routes[0], footprint) if routes and routes[0].exact else None
             call = Call(site, weights, footprint)
             output, route = ForwardPass(call, model, weights, plan).execute(run, inputs, routes)
         finally:
             _thread.busy = False
-        others = (other for other in routes if other is not route)
-        routes[:] = [route, *others][:_ROUTES_PER_SHAPE]
+
+        known = route in routes
+        routes = [route, *(other for other in routes if other is not route)][:_ROUTES_PER_SHAPE]
+        _remember(self._routes, (arguments.kind, arguments.shapes), routes)
+        _remember(self._latest, arguments.kind, (arguments, route))
         # Whether the caller keeps large by-products, such as logits, changes the minimum, and
         # shows only when backward begins. Otherwise there is no reason to wait.
-        if route.seen or not route.trace.has_by_products:
+        if known or not route.trace.has_by_products:
             call.check_budget()
-        route.seen = True
         return output
 
-    def _routes_for(self, shape: object) -> list[Route]:
-        routes = self._routes.setdefault(shape, [])
-        self._routes.move_to_end(shape)
-        if len(self._routes) > _MOST_SHAPES:
-            self._routes.popitem(last=False)
-        return routes
 
-
-def _shape(
-    model: nn.Module,
-    weights: Weights,
-    arguments: list[object],
-    kwargs: dict[str, Any],
-    device: torch.device,
-) -> object:
-    """All that we can see before a call of what decides its operators."""
-
-    def describe(argument: object) -> object:
-        if isinstance(argument, Tensor):
-            size = argument.numel() if argument.is_nested else argument.shape
-            return size, argument.dtype, argument.requires_grad
-        return argument if isinstance(argument, bool | None) else type(argument)
-
-    return (
-        tuple(kwargs),
-        tuple(map(describe, arguments)),
-        bytes(module.training for module in model.modules()),
-        bytes(parameter.requires_grad for parameter in weights.parameters),
-        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
-    )
+def _remember(table: dict[object, T], key: object, entry: T) -> None:
+    table.pop(key, None)
+    table[key] = entry
+    if len(table) > _MOST_SHAPES:
+        del table[next(iter(table))]
 
 
 def _choose(site: Site, route: Route, footprint: Footprint) -> tuple[Route, Program] | None:
@@ -121,6 +108,7 @@ def _choose(site: Site, route: Route, footprint: Footprint) -> tuple[Route, Prog
     usable = site.limit.usable_bytes(len(trace.signatures))
     base = footprint.base_bytes(trace.outside_bytes)
     accumulating = footprint.gradient_bytes > 0 and not route.clears_gradients_late
+    accumulating |= not trace.backward.complete
 
     def attempt() -> Program | None:
         situation = Situation(
@@ -141,25 +129,29 @@ def _choose(site: Site, route: Route, footprint: Footprint) -> tuple[Route, Prog
     return (route, program) if program else None
 
 
-def _fits_twice(site: Site, route: Route, program: Program) -> bool:
+def _fits_twice(site: Site, footprint: Footprint, route: Route, growth: float) -> bool:
     """Whether to switch recording off. Nothing guards such a call, hence the wide margin."""
-    if site.limit.minimal or not (route.measured and program.keeps_all):
+    trace = route.trace
+    if site.limit.minimal or not (route.measured and route.exact and trace.predictable):
         return False
-    base = min(program.graph.forward_base_bytes, program.graph.backward_base_bytes)
-    needed = site.ledger.live_bytes + program.price.peak_bytes - base
-    return base + 2 * needed <= site.limit.usable_bytes(len(route.trace.signatures))
+    needed = site.ledger.live_bytes + (route.plain_bytes + trace.outside_bytes) * growth
+    base = footprint.base_bytes(0, accumulating=True) + max(route.extras)
+    usable = site.limit.usable_bytes(len(trace.signatures))
+    return base + max(2 * needed, footprint.optimizer_step_bytes) <= usable and math.isfinite(
+        growth
+    )
 
 
 class _Charge:
     """Stands in the ledger for an unrecorded call's activations, until its backward begins."""
 
 
-def _run_unrecorded(site: Site, run: Callable[[], Any], outcome: Outcome) -> Any:
+def _run_unrecorded(site: Site, run: Callable[[], Any], outcome: Outcome, growth: float) -> Any:
     output = run()
     charge, trace = [_Charge()], outcome.route.trace
-    site.ledger.charge(charge[0], trace.saved_bytes + trace.outside_bytes)
-    for item in leaves(output):
-        if isinstance(item, Tensor) and item.grad_fn is not None:
-            item.grad_fn.register_prehook(lambda _: charge.clear())
+    site.ledger.charge(charge[0], round((trace.saved_bytes + trace.outside_bytes) * growth))
+    for tensor in differentiable(leaves(output)):
+        assert tensor.grad_fn is not None
+        tensor.grad_fn.register_prehook(lambda _: charge.clear())
     site.outcome = outcome
     return output

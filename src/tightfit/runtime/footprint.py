@@ -10,8 +10,7 @@ from torch.optim import SGD, Optimizer
 
 from ..record.tensors import is_plain, leaves
 
-_WEIGHT_LIKE_BUFFER_BYTES = 2**20
-"""Replays read a buffer this large in place, like a weight. Smaller ones are copied."""
+_QUANTIZED_WEIGHT_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,16 @@ class Weights:
         accelerators = (device for device in devices if device.type != "cpu")
         self.device = next(accelerators, devices[0] if devices else None)
 
-    def by_storage(self) -> dict[int, Tensor]:
-        """The tensors that replays read in place, by the ``id`` of their storage."""
-        large = [buffer for buffer in self.buffers if _size(buffer) >= _WEIGHT_LIKE_BUFFER_BYTES]
-        return {id(t.untyped_storage()): t for t in (*self.parameters, *large) if is_plain(t)}
+    def by_storage(self) -> dict[int, Tensor | None]:
+        """By the ``id`` of its storage: each weight, and None for each buffer that may change.
+
+        A large integer buffer is taken for a quantised weight, which must not be copied.
+        """
+        storages: dict[int, Tensor | None] = {}
+        for buffer in filter(is_plain, self.buffers):
+            packed = not buffer.is_floating_point() and buffer.nbytes >= _QUANTIZED_WEIGHT_BYTES
+            storages[id(buffer.untyped_storage())] = buffer if packed else None
+        return storages | {id(p.untyped_storage()): p for p in filter(is_plain, self.parameters)}
 
     def footprint(
         self,

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..record.backward import read_backward
-from ..record.measure import Probe, cost_of, operator_key, predicted_bytes
+from ..record.measure import Cost, Probe, cost_of, operator_key, predicted_bytes
 from ..record.origin import Locator
 from ..record.recorder import Recorder
 from ..record.state import RandomState, default_generator
 from ..record.storages import Storages
 from ..record.tape import Cell, Origin, TapeOp
-from ..record.tensors import arguments_tensors, is_plain, leaves
+from ..record.tensors import arguments_tensors, differentiable, is_plain, leaves
 from ..record.trace import Signature, Trace, ending, signature
 from .call import Call
 from .footprint import Weights
@@ -42,7 +42,9 @@ class ForwardPass:
         self._call = call
         self._model = model
         self._tape, self._holdings, self._site = call.tape, call.holdings, call.site
-        self._storages = Storages(call.tape, call.holdings, weights.by_storage())
+        self._storages = Storages(
+            call.tape, call.holdings, weights.by_storage(), call.site.before_outside_write
+        )
         self._signatures: list[Signature] = []
         self._handles: list[weakref.ref[Handle]] = []
         self._probe = Probe(call.site.device)
@@ -95,8 +97,8 @@ class ForwardPass:
 
         self._storages.sweep()
         self._locator = self._locator or Locator(self._model, self._frame_id)
-        op.origin = Origin(*self._locator.locate(), cost_of(operator_key(op.func, args, kwargs)))
-        cost = op.origin.cost
+        cost = Cost() if op.dynamic else cost_of(operator_key(op.func, args, kwargs))
+        op.origin = Origin(*self._locator.locate(), cost)
         if self._holdings.keeps_saved and not self._roomy(op, args, kwargs):
             self._site.give_up()
         if not self._holdings.keeps_saved:
@@ -126,11 +128,10 @@ class ForwardPass:
 
     def _room_bytes(self) -> float:
         ops = len(self._route.trace.signatures if self._route else self._tape.ops)
-        base = self._call.forward_base_bytes + self._tape.outside_bytes
-        return self._site.limit.usable_bytes(ops) - base
+        return self._site.limit.usable_bytes(ops) - self._call.accounts.forward_base_bytes()
 
     def _note_peak(self, tracked_bytes: int) -> None:
-        total = self._call.forward_base_bytes + self._tape.outside_bytes + tracked_bytes
+        total = self._call.accounts.forward_base_bytes() + tracked_bytes
         self._call.peak_bytes = max(self._call.peak_bytes, total)
 
     def _fits(self, nbytes: int) -> bool:
@@ -172,8 +173,9 @@ class ForwardPass:
         route = route or next((r for r in known if r.exact >= self._exact and matches(r)), None)
         nodes: dict[int, _torch.Node] = {}
         if route is None or not route.measured:
-            outputs = [o for o in leaves(output) if isinstance(o, Tensor) and o.grad_fn is not None]
-            backward, nodes = read_backward(outputs, saves, first_node, self._site.device)
+            outputs = differentiable(leaves(output))
+            stashed = differentiable(cell.tensor() for cell in escaped)
+            backward, nodes = read_backward(outputs, stashed, saves, first_node, self._site.device)
             route = route or Route(Trace(tape, self._signatures, end, saves, backward), self._exact)
         call.finish_forward(route, handles, escaped)
         if nodes:

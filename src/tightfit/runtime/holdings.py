@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+from torch import Tensor
+
 from .._torch import Operator, Storage
 from ..errors import OffloadError
 from ..graph import SMALLEST_TRANSFER_BYTES, ancestry
@@ -36,7 +38,7 @@ class Holdings:
         self.keeps_roots = False
         """Ignore the plan's releases of roots, because a later backward may need them."""
         self.intact = True
-        """False once values that a plan may expect have been given up."""
+        """Nothing has been given up that the call's plan, or keeping everything, would hold."""
         self.handles: list[list[tuple[int, weakref.ref[Served]]]] = []
         """Each stage's handles, with their values."""
         self.probe: Probe | None = None
@@ -107,17 +109,15 @@ class Holdings:
         if (self.keeps_saved or self._is_root(value)) and not self._has(value):
             self.hold(value, storage)
 
-    def preserve(self, value: int, storage: Storage) -> None:
+    def preserve(self, value: int, data: Tensor) -> None:
         self.wait(value)
         if value in self.held or value not in self._parcels:
-            self.hold(value, storage)
-
-    def detached(self, value: int) -> None:
-        if not self.tape.values[value].preserved:
-            self._discard(value)
-        elif value in self.held:
+            self.hold(value, data.clone().untyped_storage())
             self._ledger.track(self.held[value])
             self._idle_roots.append(value)
+
+    def overwritten(self, value: int) -> None:
+        self._discard(value)
 
     def let_go(self, value: int) -> None:
         if self._is_root(value):
@@ -154,11 +154,6 @@ class Holdings:
     def retain(self, values: frozenset[int]) -> None:
         for value in (self.held.keys() | self._parcels.keys()) - values:
             self._discard(value)
-
-    def settle(self) -> None:
-        """Wait for every copy in flight."""
-        for value in self._parcels:
-            self.wait(value)
 
     def needs(self, value: int) -> bool:
         """Whether the storage that a handle was served will be used again."""

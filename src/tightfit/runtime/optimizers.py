@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from ..record.replay import forbid_weights
+from ..record.weights import forbid
 from .controller import Controller
 
 _watched: "weakref.WeakKeyDictionary[Controller, weakref.ref[nn.Module]]" = (
@@ -42,4 +42,4 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
             controller.optimizers.add(optimizer)
         # A fused step does not count as a write, so a replay would not notice it by itself.
         for holdings in list(site.holdings):
-            forbid_weights(holdings.tape, (p for p in stepped if p.grad is not None))
+            forbid(holdings.tape, (p for p in stepped if p.grad is not None))

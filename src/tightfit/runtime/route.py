@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +49,6 @@ class Route:
         self.trace = trace
         self.exact = exact
         """False if part of it ran under another route's plan, which hid when values die."""
-        self.seen = False
         self.measured = False
         self.extras: deque[int] = deque([0], maxlen=4)
         """What recent backward passes found live beyond the footprint, such as kept outputs."""
@@ -75,6 +75,11 @@ class Route:
             program.planning_seconds = time.perf_counter() - began
         self._programs.appendleft((situation, program))
         return program
+
+    @cached_property
+    def plain_bytes(self) -> int:
+        """The peak of keeping everything, beside the weights' gradients. Read it once measured."""
+        return Planner(self.trace.graph(accumulating=True)).keep_all.price.peak_bytes
 
     def keep_all(self, situation: Situation) -> Program:
         graph = self._graph(situation, ())
@@ -170,13 +175,21 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _without_bases(situation: Situation) -> Situation:
+    return situation._replace(forward_base_bytes=0, backward_base_bytes=0)
+
+
 def _serves(then: Situation, program: Program | None, now: Situation, usable_bytes: float) -> bool:
-    if then[2:] != now[2:]:
+    """Whether the answer for an earlier situation, a program or none, holds for this one."""
+    if _without_bases(now) != _without_bases(then):
         return False
+    gain = max(
+        then.forward_base_bytes - now.forward_base_bytes,
+        then.backward_base_bytes - now.backward_base_bytes,
+    )
     if program is None:
-        return now[0] >= then[0] and now[1] >= then[1]
-    tolerance = _REUSE_SHARE * program.price.peak_bytes
-    near = max(then[0] - now[0], then[1] - now[1]) <= tolerance or program.keeps_all
+        return gain <= 0
+    near = gain <= _REUSE_SHARE * program.price.peak_bytes or program.keeps_all
     peak = max(
         now.forward_base_bytes + program.forward_bytes,
         now.backward_base_bytes + program.backward_bytes[0],

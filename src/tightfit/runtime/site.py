@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch.optim import Optimizer
 
+from .._torch import Storage
 from ..errors import BudgetError
 from ..graph import Link
 from ..options import Options
 from ..record.measure import Stopwatch
+from ..record.weights import switch_to_copy
 from ..transfer import CudaStreams, DiskStore, HostStore, Store
 from .footprint import Footprint, Weights
 from .holdings import Holdings
@@ -25,10 +27,11 @@ class Outcome:
     """How the latest step went."""
 
     route: Route
-    program: Program
     footprint: Footprint
+    program: Program | None = None
+    """None, like the fields below, if the step was not recorded."""
     peak_bytes: int | None = None
-    """The ledger's high-water mark; None if the step was not recorded."""
+    """The ledger's high-water mark."""
     stopwatch: Stopwatch | None = None
 
 
@@ -59,8 +62,7 @@ class Site:
         self._optimizers = optimizers
         self.holdings: weakref.WeakSet[Holdings] = weakref.WeakSet()
         """Those of every call whose backward may still come."""
-        self.latest_backward: tuple[int, int] = -1, 0
-        """The backward pass that last reached a call, and the ``id`` of the first such call."""
+        self.latest_backward_id = -1
         self.outcome: Outcome | None = None
         own_bytes = self.footprint(weights).weight_bytes
         self.limit: Limit = resolve_limit(options.budget, device, own_bytes)
@@ -83,11 +85,17 @@ class Site:
     def held_bytes(self, excluding: Holdings | None = None) -> int:
         return sum(holdings.held_bytes for holdings in self.holdings if holdings is not excluding)
 
-    def give_up(self) -> None:
-        """Make every live call drop all that it can."""
+    def give_up(self, all_roots: bool = False) -> None:
+        """Make every live call drop all that it can, and offload the roots that only it holds."""
         for holdings in list(self.holdings):
             holdings.give_up()
-            holdings.evict_roots(only_idle=True)
+            holdings.evict_roots(only_idle=not all_roots)
+
+    def before_outside_write(self, storage: Storage) -> None:
+        """A forward is about to write a weight, which earlier calls' replays may still read."""
+        copy = switch_to_copy((holdings.tape for holdings in self.holdings), storage)
+        if copy is not None:
+            self.ledger.track(copy)
 
     def budget_error(self, need: Need, ops: int) -> BudgetError:
         assert self.limit.budget_bytes is not None

@@ -1,0 +1,93 @@
+"""What is on the device beside one call's own plan, and what the call needs at the least."""
+
+from collections.abc import Sequence
+
+import torch
+
+from .. import _torch
+from ..record.tape import Cell
+from ..record.trace import Trace
+from .footprint import Footprint, Weights
+from .holdings import Holdings
+from .program import Program
+from .route import Need, Route, Situation
+from .site import Site
+
+_DOUBLE_BACKWARD_COPIES = 3
+"""With create_graph, the new graph holds every saved value, and gradients about as large."""
+
+
+class Accounts:
+    def __init__(
+        self, site: Site, holdings: Holdings, weights: Weights, footprint: Footprint
+    ) -> None:
+        self.footprint = footprint
+        """As last counted."""
+        self.accumulating = False
+        """The weights' gradients count as existing all through backward."""
+        self.outputs_bytes = 0
+        """What the caller still holds of the things that forward made."""
+        self._site, self._holdings, self._weights = site, holdings, weights
+        self._at_forward = footprint
+        self._earlier_bytes = site.ledger.live_bytes - site.held_bytes()
+        self._new_graph_bytes = 0
+
+    def usable_bytes(self) -> float:
+        return self._site.limit.usable_bytes(len(self._holdings.tape.ops))
+
+    def forward_base_bytes(self) -> int:
+        """Everything during forward that the ledger does not show."""
+        footprint = self._at_forward
+        return footprint.base_bytes(self._holdings.tape.outside_bytes) + footprint.gradient_bytes
+
+    def backward_base_bytes(self, program: Program | None = None) -> int:
+        """Everything during backward that neither the ledger nor a stage's bytes show."""
+        accumulating = self.accumulating or (program is not None and program.accumulating)
+        return self.footprint.base_bytes(self._holdings.tape.outside_bytes, accumulating)
+
+    def foreign_bytes(self) -> int:
+        """What the ledger shows beyond this call's plan. Outputs stay when the plan lets go."""
+        others = self._site.held_bytes(excluding=self._holdings)
+        unplanned = self._site.ledger.live_bytes - self._holdings.held_bytes
+        return max(unplanned, self.outputs_bytes + self._new_graph_bytes + others)
+
+    def recount(self, trace: Trace, escaped: Sequence[Cell], follows_another: bool) -> None:
+        """Take stock for backward. An earlier call's gradients wait unseen inside autograd."""
+        self.footprint = self._site.footprint(self._weights, self._holdings)
+        existing = self.footprint.gradient_bytes > 0
+        self.accumulating = existing or follows_another or not trace.backward.complete
+        storages = ((cell, cell.storage()) for cell in escaped)
+        self.outputs_bytes = sum(
+            cell.nbytes for cell, s in storages if s is not None and _torch.has_tensors(s)
+        )
+        building = _torch.backward_id() >= 0 and torch.is_grad_enabled()
+        self._new_graph_bytes = _DOUBLE_BACKWARD_COPIES * trace.saved_bytes if building else 0
+
+    def teach(self, route: Route) -> None:
+        """Tell the route what backward found, so that the next forward plans for it."""
+        if self._at_forward.gradient_bytes:
+            route.clears_gradients_late = not self.accumulating
+        outside = self._holdings.tape.outside_bytes
+        grown = self.footprint.base_bytes(outside) - self._at_forward.base_bytes(outside)
+        others = self._site.held_bytes(excluding=self._holdings)
+        route.extras.append(max(0, grown + self.foreign_bytes() - others))
+
+    def situation(self, restart_at: int | None) -> Situation:
+        holdings, base = self._holdings, self.backward_base_bytes() + self.foreign_bytes()
+        if restart_at is None:
+            return Situation(
+                self.forward_base_bytes() + self._earlier_bytes, base, self.accumulating
+            )
+        if holdings.keeps_roots:
+            base += holdings.held_bytes
+        return Situation(0, base, self.accumulating, restart_at, holdings.offloaded())
+
+    def need_outside_backward(self, route: Route, kept_outputs_bytes: int = 0) -> Need:
+        """The least that forward and the optimizer's step need."""
+        nbytes, place = route.forward_need(bool(self._site.stores))
+        nbytes += self.forward_base_bytes() + max(self._earlier_bytes, kept_outputs_bytes)
+        footprint, stepping = self.footprint, 0
+        if footprint.optimizer_bytes:
+            stepping = footprint.base_bytes(self._holdings.tape.outside_bytes, accumulating=True)
+            stepping += footprint.optimizer_step_bytes + self.outputs_bytes
+        return max(Need(nbytes, place), Need(stepping, "the optimizer's step"))
