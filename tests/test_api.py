@@ -122,6 +122,24 @@ def test_data_parallel_replicas_are_refused():
         tightfit.apply(Net())._replicate_for_data_parallel()
 
 
+def test_compiling_around_the_model_is_exact_and_says_that_it_is_off():
+    def step(model):
+        return one_step(
+            torch.compile(model, backend="eager") if "forward" in vars(model) else model
+        )
+
+    with pytest.warns(UserWarning, match="runs uncompiled"):
+        assert_same_training(Net(), step, budget="min")
+
+
+def test_compiled_parts_stay_compiled_and_exact():
+    part = torch.compile(lambda h: h.sin().tanh(), backend="aot_eager")
+    model = tightfit.apply(Net(lambda net, h: part(h)), "min")
+    one_step(model)  # It is compiled under the recorder.
+    model = assert_same_training(tightfit.remove(model), budget="min")
+    assert "CompiledFunction" in tightfit.report(model).code
+
+
 def test_no_grad_and_inference_run_untouched():
     model = tightfit.apply(Net().eval(), 1)
     for mode in (torch.no_grad, torch.inference_mode):

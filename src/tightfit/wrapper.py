@@ -1,5 +1,6 @@
 """The object that stands in for a model's ``forward``."""
 
+import warnings
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -81,7 +82,17 @@ class BudgetedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.controller is None or torch.compiler.is_exporting():
             return self.__wrapped__(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._call_uncompiled)(args, kwargs)
         return self.controller(self._model, self.__wrapped__, args, kwargs)
+
+    def _call_uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        warnings.warn(
+            "A model under tightfit runs uncompiled, because torch.compile around it is not "
+            "supported yet. Call tightfit.remove(model) to compile it instead.",
+            stacklevel=1,
+        )
+        return self(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = self.controller.options if self.controller else None

@@ -54,7 +54,7 @@ class WeightSample:
     def __init__(self, tape: Tape) -> None:
         weights = [contents for contents in tape.values if contents.weight is not None]
         tape.weights = {id(contents.weight): contents for contents in weights}
-        self._weights = [contents for contents in weights if contents.nbytes]
+        self._weights = [w for w in weights if w.nbytes and _unchanged(w)]
         self._views = [_sample_view(contents) for contents in self._weights]
         self._then = torch.stack(self._views) if self._views else None
 

@@ -72,7 +72,9 @@ class ForwardPass:
             if (storage := recorder.storage_of(tensor)) is not None:
                 self._storages.count_outside(tensor, storage)
         self._frame_id, first_node = id(sys._getframe()), _torch.sequence_number()
-        hooks = torch.autograd.graph.saved_tensors_hooks(partial(self._pack, recorder), unpack)
+        # Dynamo would trace a hook that a compiled submodule calls.
+        pack = partial(torch.compiler.disable(self._pack), recorder)
+        hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)
         call.stopwatch.mark()
         try:
             with hooks, recorder:
