@@ -59,7 +59,7 @@ def run_demo(budget: str, steps: int, offload: bool | str) -> bool:
     size = sum(parameter.numel() for parameter in plain.parameters())
     print(f"Training a transformer of {size / 1e6:.1f}M parameters on {device.type}.")
 
-    with tqdm(total=2 * (steps + 1), unit="step", leave=False, disable=None) as progress:
+    with tqdm(total=2 * (steps + 1), unit="step", leave=False) as progress:
         ours = _train(budgeted, optimizer, steps, progress, "tightfit")
         del optimizer
         api.remove(budgeted).cpu()

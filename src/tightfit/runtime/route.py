@@ -135,10 +135,11 @@ class Route:
         if self.measured:
             return int(usable_bytes)
         # Backward's temporaries are still estimates, so leave room to be wrong where there is any.
-        cautious = int(usable_bytes) - 2 * max((value.nbytes for value in graph.values), default=0)
-        if planner.keep_all.price.peak_bytes <= cautious:
-            return cautious
-        return min(int(usable_bytes), max(cautious, planner.smallest.price.peak_bytes))
+        usable = int(usable_bytes)
+        slack = 2 * max((value.nbytes for value in graph.values), default=0)
+        if planner.keep_all.price.peak_bytes > usable - slack:
+            slack = min(slack, max(0, usable - planner.smallest.price.peak_bytes) // 2)
+        return usable - slack
 
     def _graph(
         self, situation: Situation, links: tuple[Link, ...], pessimistic: bool = False
