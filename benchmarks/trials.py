@@ -60,6 +60,7 @@ class Subject:
         return time.perf_counter() - began
 
     def minimum_bytes(self, disk):
+        self.model.zero_grad()
         try:
             self.with_budget(-self.base_bytes, disk).step()
         except tightfit.BudgetError as error:

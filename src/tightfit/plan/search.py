@@ -11,13 +11,15 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
-from typing import NamedTuple, TypeVar
+from functools import cached_property, partial
+from itertools import product
+from typing import TypeVar
 
 import numpy as np
 
 from ..graph import Graph
 from .fill import fill
+from .frontier import Point, pareto, with_family
 from .mincut import MinCut
 from .neighbours import neighbours
 from .offloading import offload_all, offload_hidden
@@ -30,18 +32,12 @@ T = TypeVar("T")
 
 _FULL_EFFORT_OPS = 300
 _LONGEST_ROTOR_CHAIN = 40
-_BASELINE_OPS = 6000
-"""Each family of baselines is sampled until its trials add up to this many operators."""
+_BASELINE_OPS = 100_000
+"""A family of baselines is searched until its trials add up to this many operators."""
 _SMALL_GRAPH_OPS = 32
 _LARGE_GRAPH_OPS = 5000
 _POLISH_TRIALS = 200
 _SWING = 0.15
-
-
-class _Point(NamedTuple):
-    peak_bytes: int
-    seconds: float
-    choices: Choices
 
 
 class Planner:
@@ -85,15 +81,22 @@ class Planner:
                 low, best = ceiling, trial if better else best
         return best
 
-    def baselines(self) -> Iterator[Choices]:
-        """Block, selective and Rotor checkpointing, which no plan may be worse than."""
-        samples = max(2, _BASELINE_OPS // len(self.graph.ops))
-        for blocks in self._blocks:
-            count = len(blocks.blocks)
-            for wrapped in {count, count // 2, *_spread(range(1, count), samples // 4)}:
-                yield blocks.checkpoint(wrapped)
-            yield blocks.checkpoint(count, selective=True)
-        yield from _spread(rotor_choices(self._chain, self._seconds), samples)
+    def _with_baselines(self, points: list[Point], rotor: list[Choices]) -> list[Point]:
+        """Add whatever block, selective or Rotor checkpointing the frontier does not beat."""
+        affordable = _BASELINE_OPS // len(self.graph.ops)
+        for blocks, selective in product(self._blocks, (False, True)):
+            price = partial(self._checkpointed, blocks, selective)
+            points = with_family(points, len(blocks.blocks) + 1, price, max(2, affordable // 4))
+        # Rotor's own memory model orders its schedules only roughly, so all are better than some.
+        if len(rotor) <= affordable:
+            return pareto([*points, *map(Point.of, self._trials(rotor))])
+        return with_family(points, len(rotor), lambda level: self._point(rotor[level]), affordable)
+
+    def _checkpointed(self, blocks: Segments, selective: bool, spared: int) -> Point | None:
+        return self._point(blocks.checkpoint(len(blocks.blocks) - spared, selective))
+
+    def _point(self, choices: Choices) -> Point | None:
+        return next(map(Point.of, self._trials([choices])), None)
 
     @cached_property
     def _blocks(self) -> list[Segments]:
@@ -109,10 +112,10 @@ class Planner:
         return short[-1] if short else narrow_cuts(self.graph, _LONGEST_ROTOR_CHAIN)
 
     @cached_property
-    def _descent(self) -> list[_Point]:
+    def _descent(self) -> list[Point]:
         """Ever smaller plans, none of which depends on measured seconds."""
         graph = self.graph
-        points = [_point(self.keep_all)]
+        points = [Point.of(self.keep_all)]
         if not graph.stages or not graph.ops:
             return points
         work = static_work(graph)
@@ -120,7 +123,7 @@ class Planner:
         seeds += rotor_choices(self._chain, work)[: self._count(3)]
         best = self.keep_all
         for trial in self._trials(seeds):
-            points.append(_point(trial))
+            points.append(Point.of(trial))
             best = min(best, trial, key=lambda trial: trial.price.peak_bytes)
 
         floor = int(self.scheduler.simulator.memory(self.keep_all.plan.timeline, []).max())
@@ -133,26 +136,26 @@ class Planner:
             shaved = next(self._trials([shave(graph, best, work, peak - cut_bytes)]), best)
             if shaved.price.peak_bytes < peak:
                 best = shaved
-                points.append(_point(best))
+                points.append(Point.of(best))
             else:
                 depth /= 2
         if graph.links:
             blocking = (
                 replace(offload_all(graph, t), ceiling_bytes=0) for t in (self.keep_all, best)
             )
-            points += map(_point, self._trials(blocking))
+            points += map(Point.of, self._trials(blocking))
         return points
 
     @cached_property
-    def _frontier(self) -> list[_Point]:
+    def _frontier(self) -> list[Point]:
         """Plans in order of rising peak and falling seconds. The last one keeps everything."""
         if len(self._descent) == 1:
             return self._descent
         seeds = list(self._descent)
-        if self._thorough:
-            seeds += map(_point, self._trials(self.baselines()))
+        rotor = rotor_choices(self._chain, self._seconds) if self._thorough else []
+        seeds += map(Point.of, self._trials(_spread(rotor, self._count(6))))
         cut_points, offloading = self._cut_seeds()
-        points = _pareto(seeds + cut_points)
+        points = pareto(seeds + cut_points)
         top = self.keep_all.price.peak_bytes
 
         # Climb a ladder of ceilings, each time filling the plans that lead there.
@@ -162,7 +165,7 @@ class Planner:
         ceilings = base + np.geomspace(lowest, max(top - base, lowest), rungs + 1)[:-1]
         for ceiling in [bottom, *map(int, ceilings[1:])]:
             starts = [p.choices for p in points if p.peak_bytes <= ceiling][-1:]
-            fitting_cuts = [p for p in _pareto(cut_points) if p.peak_bytes <= ceiling]
+            fitting_cuts = [p for p in pareto(cut_points) if p.peak_bytes <= ceiling]
             starts += [p.choices for p in fitting_cuts[-1:] if p.choices is not starts[0]]
             trials = list(self._trials(starts))
             squeezed = [replace(c, ceiling_bytes=ceiling) for c in offloading]
@@ -171,24 +174,26 @@ class Planner:
             filled = [self._filled(trial, ceiling) for trial in trials]
             fastest = min(filled, key=lambda trial: trial.price.seconds)
             filled.append(self._exchanged(fastest, ceiling))
-            points = _pareto([*points, *map(_point, trials + filled)])
+            points = pareto([*points, *map(Point.of, trials + filled)])
+        if self._thorough:
+            points = self._with_baselines(points, rotor)
         if self._thorough and len(self.graph.ops) <= _SMALL_GRAPH_OPS:
             points = self._polished(points)
-        return [*(point for point in points if point.peak_bytes < top), _point(self.keep_all)]
+        return [*(point for point in points if point.peak_bytes < top), Point.of(self.keep_all)]
 
-    def _polished(self, points: list[_Point]) -> list[_Point]:
+    def _polished(self, points: list[Point]) -> list[Point]:
         """Try each frontier plan's neighbours, for as long as that is cheap and finds better."""
         tried = {tuple(point.choices.hold_from) for point in points}
-        visited: list[_Point] = []
+        visited: list[Point] = []
         while len(tried) < _POLISH_TRIALS and (fresh := [p for p in points if p not in visited]):
             visited.append(fresh[-1])
             nearby = neighbours(self.graph, self.scheduler.trial(fresh[-1].choices))
             untried = [choices for choices in nearby if tuple(choices.hold_from) not in tried]
             tried.update(tuple(choices.hold_from) for choices in untried)
-            points = _pareto([*points, *map(_point, self._trials(untried))])
+            points = pareto([*points, *map(Point.of, self._trials(untried))])
         return points
 
-    def _cut_seeds(self) -> tuple[list[_Point], list[Choices]]:
+    def _cut_seeds(self) -> tuple[list[Point], list[Choices]]:
         """Min-cuts at several prices of memory, and the best few of them with offloading."""
         graph = self.graph
         rates = [
@@ -200,15 +205,15 @@ class Planner:
         prices = np.geomspace(low, 2 * high, self._count(10 if self._thorough else 4))
         cut = MinCut(graph, self._chain.inputs if len(self._blocks[0]) < 3 else self._anchors)
         proposals = {tuple(c.hold_from): c for c in map(cut.solve, prices.tolist())}
-        points: list[_Point] = []
-        offloading: list[_Point] = []
+        points: list[Point] = []
+        offloading: list[Point] = []
         for trial in self._trials(proposals.values()):
-            points.append(_point(trial))
+            points.append(Point.of(trial))
             if graph.links:
                 everything, hidden = offload_all(graph, trial), offload_hidden(graph, trial)
                 variants = [everything] + [hidden] * (hidden.away != everything.away)
-                offloading += map(_point, self._trials(variants))
-        fastest = sorted(_pareto(offloading), key=lambda point: point.seconds)
+                offloading += map(Point.of, self._trials(variants))
+        fastest = sorted(pareto(offloading), key=lambda point: point.seconds)
         return points + offloading, [point.choices for point in _spread(fastest, 2)]
 
     @cached_property
@@ -248,18 +253,6 @@ class Planner:
 
     def _count(self, at_full_effort: int) -> int:
         return max(2, round(at_full_effort * self._effort))
-
-
-def _point(trial: Trial) -> _Point:
-    return _Point(trial.price.peak_bytes, trial.price.seconds, trial.choices)
-
-
-def _pareto(points: Iterable[_Point]) -> list[_Point]:
-    front: list[_Point] = []
-    for point in sorted(points, key=lambda point: point[:2]):
-        if not front or point.seconds < front[-1].seconds:
-            front.append(point)
-    return front
 
 
 def _spread(items: Sequence[T], count: int) -> list[T]:
