@@ -32,9 +32,6 @@ class Accounts:
         self._earlier_bytes = site.ledger.live_bytes - site.held_bytes()
         self._new_graph_bytes = 0
 
-    def usable_bytes(self) -> float:
-        return self._site.limit.usable_bytes(len(self._holdings.tape.ops))
-
     def forward_base_bytes(self) -> int:
         """Everything during forward that the ledger does not show."""
         footprint = self._at_forward

@@ -147,10 +147,11 @@ class Call:
         if self._program_that_fits():
             self.undo = None
 
+    def _usable_bytes(self) -> float:
+        return self.site.limit.usable_bytes(len(self.tape.ops), self.route.measured)
+
     def _fits_outside_backward(self) -> bool:
-        return (
-            self.accounts.need_outside_backward(self.route).nbytes <= self.accounts.usable_bytes()
-        )
+        return self.accounts.need_outside_backward(self.route).nbytes <= self._usable_bytes()
 
     def _program_that_fits(self) -> Program | None:
         """The program, if the rest of it can run, and fits beside what is live now."""
@@ -158,7 +159,7 @@ class Call:
         if program is None or not self.holdings.intact:
             return None
         around = accounts.backward_base_bytes(program) + accounts.foreign_bytes()
-        fits = around + program.backward_bytes[self._next_stage] <= accounts.usable_bytes()
+        fits = around + program.backward_bytes[self._next_stage] <= self._usable_bytes()
         return program if fits else None
 
     def _restart(self, stage: int) -> Program:
@@ -168,7 +169,7 @@ class Call:
         situation, links = accounts.situation(stage), site.links()
         self.program = None
         if self._fits_outside_backward():
-            self.program = self.route.program(situation, links, accounts.usable_bytes())
+            self.program = self.route.program(situation, links, self._usable_bytes())
         undo, self.undo = self.undo, None
         if self.program is None:
             if undo:

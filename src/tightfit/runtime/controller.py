@@ -105,7 +105,7 @@ def _remember(table: dict[object, T], key: object, entry: T) -> None:
 
 def _choose(site: Site, route: Route, footprint: Footprint) -> tuple[Route, Program] | None:
     trace = route.trace
-    usable = site.limit.usable_bytes(len(trace.signatures))
+    usable = site.limit.usable_bytes(len(trace.signatures), route.measured)
     base = footprint.base_bytes(trace.outside_bytes)
     accumulating = footprint.gradient_bytes > 0 and not route.clears_gradients_late
     accumulating |= not trace.backward.complete
@@ -136,7 +136,7 @@ def _fits_twice(site: Site, footprint: Footprint, route: Route, growth: float) -
         return False
     needed = site.ledger.live_bytes + (route.plain_bytes + trace.outside_bytes) * growth
     base = footprint.base_bytes(0, accumulating=True) + max(route.extras)
-    usable = site.limit.usable_bytes(len(trace.signatures))
+    usable = site.limit.usable_bytes(len(trace.signatures), route.measured)
     return base + max(2 * needed, footprint.optimizer_step_bytes) <= usable and math.isfinite(
         growth
     )

@@ -129,8 +129,10 @@ class ForwardPass:
         return handle
 
     def _room_bytes(self) -> float:
-        ops = len(self._route.trace.signatures if self._route else self._tape.ops)
-        return self._site.limit.usable_bytes(ops) - self._call.accounts.forward_base_bytes()
+        route = self._route
+        ops = len(route.trace.signatures if route else self._tape.ops)
+        usable = self._site.limit.usable_bytes(ops, route is not None and route.measured)
+        return usable - self._call.accounts.forward_base_bytes()
 
     def _note_peak(self, tracked_bytes: int) -> None:
         total = self._call.accounts.forward_base_bytes() + tracked_bytes
@@ -154,8 +156,14 @@ class ForwardPass:
         return live <= room / 2 and live + (nbytes or 0) <= room
 
     def _leave_plan(self) -> None:
-        self._route = self._call.program = None
+        assert self._route is not None
+        expected, self._route, self._call.program = self._route.trace.values, None, None
         self._site.give_up()
+        # Holding values has hidden when the model let go of them. The plan's trace knows.
+        for cell in self._tape.cells:
+            if cell.last_op is not None and cell.first_op < len(self._signatures) - 1:
+                known = expected[cell.value].freed if cell.value < len(expected) else cell.last_op
+                cell.last_op = max(cell.first_op, min(cell.last_op, known))
 
     def _finish(
         self, output: Any, escaped: list[Cell], first_node: int, known: Sequence[Route]

@@ -2,6 +2,7 @@
 
 import math
 import os
+from bisect import bisect_left
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 
 from ..options import Budget, Size
 
-_MOST_FIXED_SHARE = 0.05
+_MIB = 2**20
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 # For cgroup versions 2 and 1: the folder, the limit, the usage, and its reclaimable part.
@@ -23,36 +24,33 @@ _CGROUP_FILES = (
 
 @dataclass(frozen=True)
 class Limit:
-    """A budget in bytes, less a reserve for what tensors' sizes do not show.
-
-    On CUDA that is the caching allocator's rounding and fragmentation. On a CPU it is page
-    rounding and our own bookkeeping, which shares the memory that it counts.
-    """
+    """A budget in bytes, less a reserve for what tensors' sizes do not show."""
 
     budget_bytes: int | None
     """None asks for as little as possible."""
-    reserve_share: float
-    reserve_bytes: int
-    """On top of the share, except that it never takes more than ``_MOST_FIXED_SHARE``."""
-    reserve_bytes_per_op: int
+    on_cuda: bool
 
     @property
     def minimal(self) -> bool:
         return self.budget_bytes is None
 
-    def usable_bytes(self, ops: int) -> float:
-        if self.budget_bytes is None:
-            return math.inf
-        fixed = min(self.reserve_bytes, self.budget_bytes * _MOST_FIXED_SHARE)
-        reserve = self.budget_bytes * self.reserve_share + fixed + self.reserve_bytes_per_op * ops
-        return int(self.budget_bytes - reserve)
+    def usable_bytes(self, ops: int, measured: bool) -> float:
+        """``measured`` is False in a route's first step."""
+        budget = self.budget_bytes
+        return math.inf if budget is None else budget - self._reserve(budget, ops, measured)
 
     def budget_for(self, peak_bytes: int, ops: int) -> int:
-        """The smallest budget that leaves ``peak_bytes`` usable."""
-        needed, share = peak_bytes + self.reserve_bytes_per_op * ops + 1, 1 - self.reserve_share
-        return math.ceil(
-            min((needed + self.reserve_bytes) / share, needed / (share - _MOST_FIXED_SHARE))
-        )
+        """The smallest budget that leaves ``peak_bytes`` usable in every step."""
+        budgets = range(2**60)
+        return bisect_left(budgets, peak_bytes, key=lambda b: b - self._reserve(b, ops, False))
+
+    def _reserve(self, budget: int, ops: int, measured: bool) -> int:
+        if self.on_cuda:  # The caching allocator's rounding and fragmentation.
+            return budget // 20 + min(64 * _MIB, budget // 20)
+        # Page rounding, and our own records, which share the memory that they count.
+        reserve = budget // 500 + min(3 * _MIB, budget // 20) + 4096 * ops
+        # A first step also builds the trace, and loads the planner's code.
+        return reserve if measured else reserve + min(5 * _MIB + 8192 * ops, budget // 14)
 
 
 def resolve_limit(budget: Budget, device: torch.device, own_bytes: int) -> Limit:
@@ -65,9 +63,7 @@ def resolve_limit(budget: Budget, device: torch.device, own_bytes: int) -> Limit
     else:
         total, usable = _cuda_memory(device) if device.type == "cuda" else _cpu_memory(own_bytes)
         nbytes = int(budget * total) if isinstance(budget, Fraction) else usable
-    if device.type == "cuda":
-        return Limit(nbytes, 0.05, 64 * 2**20, 0)
-    return Limit(nbytes, 0.002, 3 * 2**20, 4 * 1024)
+    return Limit(nbytes, device.type == "cuda")
 
 
 def resolve_host_limit(limit: Size | None) -> int:
