@@ -5,14 +5,20 @@
 
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeAlias
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeAlias, TypeVar
 
 import torch
+import torch.nn.attention
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
 
 _C: Any = torch._C
+T = TypeVar("T", bound=torch.Tensor)
 
 _VMAP_MODE = _C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))  # Batched backward sets it.
 
@@ -56,6 +62,12 @@ def unrecorded() -> AbstractContextManager[Any]:
     """Hide our own tensor operations from every dispatch mode."""
     guard: AbstractContextManager[Any] = _C._DisableTorchDispatch()
     return guard
+
+
+innermost_mode: Callable[[], object] = _get_current_dispatch_mode
+outside_innermost_mode: Callable[[], AbstractContextManager[Any]] = _pop_mode_temporarily
+without_function_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
+"""Also switches off the ``__torch_function__`` of tensor subclasses."""
 
 
 @contextmanager
@@ -141,12 +153,72 @@ def is_custom(node: Node) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
-def in_custom_backward() -> bool:
-    return is_custom(_C._current_autograd_node())
+def may_overwrite_saved(node: Node) -> bool:
+    """A custom backward may, through a raw pointer. Our own say when they do not."""
+    return is_custom(node) and not getattr(node, "reads_only", False)
+
+
+running_node: Callable[[], Node] = _C._current_autograd_node
+
+
+def innermost_saved_tensor_hooks() -> tuple[Any, Any] | None:
+    hooks: tuple[Any, Any] | None = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks
+
+
+@contextmanager
+def only_saved_tensor_hooks(hooks: tuple[Any, Any] | None) -> Iterator[None]:
+    """Hooks can be shadowed in public, but not switched off."""
+    stack = []
+    while top := innermost_saved_tensor_hooks():
+        stack.append(top)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(*hooks) if hooks else nullcontext():
+            yield
+    finally:
+        for top in reversed(stack):
+            _C._autograd._push_saved_tensors_default_hooks(*top)
+
+
+def as_outside_custom_forward() -> AbstractContextManager[Any]:
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# Deferred tensors.
+
+
+def tensor_without_data(
+    kind: type[T], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> T:
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def swap(one: torch.Tensor, other: torch.Tensor) -> None:
+    """As ``torch.utils.swap_tensors``, which refuses tensors that a view or a node refers to."""
+    _C._swap_tensor_impl(one, other)
+    one.__class__, other.__class__ = other.__class__, one.__class__
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+safe_softmax: Callable[[torch.Tensor, int], torch.Tensor] = torch._safe_softmax
+"""What unfused attention uses. It gives zeros for a row that is masked throughout."""
+
+
+def attention_is_unfused(*args: Any, scale: float | None, enable_gqa: bool) -> bool:
+    choice = torch._fused_sdp_choice(*args, scale=scale, enable_gqa=enable_gqa)
+    return bool(choice == torch.nn.attention.SDPBackend.MATH.value)
 
 
 # The CPU allocator keeps no counters. The legacy profiler reports its calls, for this thread

@@ -38,8 +38,8 @@ def apply(
             when the optimizer first steps.
         offload: ``"auto"`` uses pinned host memory on CUDA and nothing on a CPU. ``True`` adds
             the disk, a folder adds the disk there, and ``False`` turns offloading off.
-        split: ``False`` guarantees bit-identical training in every release. ``True`` also
-            permits evaluating oversized tensors in chunks, which this release never does.
+        split: ``True`` lets oversized tensors be evaluated in chunks where the budget needs it,
+            so results agree with plain training to rounding. ``False`` keeps them bit-identical.
         host_limit: The most pinned memory to use. By default, half of the available RAM.
 
     Raises:
@@ -53,9 +53,7 @@ def apply(
             f"optimizer= takes a torch optimizer, not {type(optimizer).__name__}. "
             "Pass one such as torch.optim.AdamW(model.parameters()), or leave it out."
         )
-    if not isinstance(split, bool):
-        raise TypeError(f"split={split!r} is not valid. Pass True or False.")
-    controller = Controller(parse_options(budget, offload, host_limit))
+    controller = Controller(parse_options(budget, offload, host_limit, split))
     if optimizer is not None:
         controller.optimizers.add(optimizer)
     _torch.load_lazy_parts()

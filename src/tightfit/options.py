@@ -28,9 +28,12 @@ class Options:
     """Whether an accelerator may offload to pinned memory."""
     disk: Path | None
     host_limit: Size | None
+    split: bool
 
 
-def parse_options(budget: object, offload: object, host_limit: object) -> Options:
+def parse_options(budget: object, offload: object, host_limit: object, split: object) -> Options:
+    if not isinstance(split, bool):
+        raise TypeError(f"split={split!r} is not valid. Pass True or False.")
     disk = None
     if offload is True:
         disk = spill_folder(None)
@@ -43,7 +46,7 @@ def parse_options(budget: object, offload: object, host_limit: object) -> Option
     limit = None
     if host_limit is not None:
         limit = _parse_size("host_limit", host_limit, 'Pass a size such as "64GiB" or "50%".')
-    return Options(parse_budget(budget), offload is not False, disk, limit)
+    return Options(parse_budget(budget), offload is not False, disk, limit, split)
 
 
 def parse_budget(budget: object) -> Budget:

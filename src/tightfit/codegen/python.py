@@ -146,6 +146,6 @@ class _Writer:
         if producer is None:
             return f"root_{value}"
         op = self.graph.ops[producer]
-        operator = op.name.removeprefix("aten.").partition(".")[0].removeprefix("native_")
+        operator = op.name.partition(".")[2].partition(".")[0].removeprefix("native_")
         words = re.findall(r"[A-Za-z][A-Za-z0-9]*", f"{op.module.rpartition('.')[2]} {operator}")
         return "_".join([*dict.fromkeys(map(str.lower, words)), str(value)])

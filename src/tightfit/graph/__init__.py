@@ -1,16 +1,20 @@
 """Plain data: a training step, and a plan for it. Nothing here imports torch."""
 
 from .plan import Action, Plan, Span, StepKind, Timeline, Transfer, Verb
+from .splits import Extent, Split, SplitChoices
 from .step import SMALLEST_TRANSFER_BYTES, Graph, Link, Op, Stage, Value, ancestry
 
 __all__ = [
     "SMALLEST_TRANSFER_BYTES",
     "Action",
+    "Extent",
     "Graph",
     "Link",
     "Op",
     "Plan",
     "Span",
+    "Split",
+    "SplitChoices",
     "Stage",
     "StepKind",
     "Timeline",

@@ -4,5 +4,6 @@ from .checker import InvalidPlanError, check
 from .schedule import Trial
 from .search import Planner
 from .simulator import Price
+from .splits import revised_chunks
 
-__all__ = ["InvalidPlanError", "Planner", "Price", "Trial", "check"]
+__all__ = ["InvalidPlanError", "Planner", "Price", "Trial", "check", "revised_chunks"]

@@ -34,6 +34,8 @@ class BackwardNode:
     incoming_bytes: tuple[int, ...]
     edges: list[Edge]
     custom: bool = False
+    allocated_bytes: int | None = None
+    """What it allocates at most, if it is one of our own and says so."""
     saves: list[Save] = field(default_factory=list)
     uses: tuple[int, ...] = ()
     cost: Cost = field(default_factory=Cost)
@@ -46,7 +48,6 @@ class Backward:
     seeds: list[Edge]
     """The gradients that arrive from the model's caller."""
     loss_bytes: int
-    first_number: int
     visible: bool
     """The model returned a tensor with a gradient, in a container that we can look into."""
     complete: bool
@@ -56,13 +57,15 @@ class Backward:
 def read_backward(
     outputs: Sequence[Tensor],
     stashed: Sequence[Tensor],
+    pending: Sequence[tuple[_torch.Node, int]],
     saves: Sequence[Save],
     first_number: int,
     device: torch.device,
-) -> tuple[Backward, dict[int, _torch.Node]]:
-    """Describe backward as plain data, and also return autograd's own nodes by number.
+) -> tuple[Backward, list[_torch.Node | None]]:
+    """Describe backward as plain data, and also return autograd's own nodes in its order.
 
     ``stashed`` has the results that outlive forward in any way, such as on an attribute.
+    ``pending`` has the node of each deferred output, with the room that a loss on it needs.
     """
     walk = _Walk(first_number)
     seeds, loss_bytes = [], 0
@@ -71,6 +74,11 @@ def read_backward(
     walk.visit(output.grad_fn for output in scalars)
     others = [o for o in outputs if o.numel() != 1 and o.grad_fn not in walk.numbers]
     walk.visit(output.grad_fn for output in others)
+    for deferred, nbytes in pending:
+        links = [link for link in deferred.next_functions if link[0] is not None]
+        seeds += [walk.edge(*link) for link in links]
+        walk.visit(())
+        loss_bytes = max(loss_bytes, nbytes)
     for output in sorted(stashed, key=lambda tensor: -_torch.node_number(tensor.grad_fn)):
         if output.grad_fn not in walk.numbers:
             others.append(output)
@@ -97,11 +105,14 @@ def read_backward(
         node.uses = tuple(dict.fromkeys(s.cell.value for s in node.saves if not s.cell.exposed))
         shapes = tuple(save.view.size for save in node.saves)
         sizes = tuple(edge.nbytes for edge in node.edges)
-        node.cost = cost_of((device, node.name, node.incoming_bytes, sizes, shapes))
+        node.cost = cost_of(
+            (device, node.name, node.incoming_bytes, sizes, shapes, node.allocated_bytes)
+        )
     ordered = sorted(nodes.values(), key=lambda node: -node.number)
     live = {number: node for node, number in walk.numbers.items() if number >= 0}
     complete = len(nodes) == len(reached) and bool(seeds)
-    return Backward(ordered, seeds, loss_bytes, first_number, bool(outputs), complete), live
+    backward = Backward(ordered, seeds, loss_bytes, bool(outputs or pending), complete)
+    return backward, [live.get(node.number) for node in ordered]
 
 
 class _Walk:
@@ -121,7 +132,12 @@ class _Walk:
             edges = [self.edge(*link) for link in node.next_functions if link[0] is not None]
             sizes = tuple(self._sizes[number])
             self.nodes[number] = BackwardNode(
-                node.name(), number, sizes, edges, _torch.is_custom(node)
+                node.name(),
+                number,
+                sizes,
+                edges,
+                _torch.may_overwrite_saved(node),
+                getattr(node, "allocated_bytes", None),
             )
 
     def edge(self, target: _torch.Node, slot: int) -> Edge:

@@ -128,6 +128,8 @@ def _passes_on(node: BackwardNode, kind: str, edge: Edge) -> bool:
 
 
 def _estimate(node: BackwardNode, kind: str, values: Sequence[Value], strided: bool) -> int:
+    if node.allocated_bytes is not None:
+        return node.allocated_bytes
     incoming = sum(node.incoming_bytes)
     sizes = [edge.nbytes for edge in node.edges]
     if kind in _PASSES_ON:
@@ -137,5 +139,9 @@ def _estimate(node: BackwardNode, kind: str, values: Sequence[Value], strided: b
         return sum(sizes) + incoming * (strided or kind in _MATMULS)
     if kind == "Mul":  # A broadcast factor's gradient is made at full size, and then summed.
         return sum(size if size == incoming else size + incoming for size in sizes)
+    if kind == "Convolution":  # Its kernel copies each operand and result to a layout of its own.
+        return (
+            incoming + sum(sizes) + 2 * max(sum(sizes), *(values[v].nbytes for v in node.uses), 0)
+        )
     largest = max([*node.incoming_bytes, *sizes, *(values[v].nbytes for v in node.uses)], default=0)
     return sum(sizes) + _TEMPORARIES.get(kind, _DEFAULT_TEMPORARIES) * largest

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .routines import Routine
 from .tensors import arguments_tensors, is_plain
 
 T = TypeVar("T")
@@ -63,6 +64,8 @@ def predicted_bytes(
     func: _torch.Operator, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> int | None:
     """The size of an operator's results, found without running it, if torch can tell."""
+    if isinstance(func, Routine):
+        return None
     try:
         meta_kwargs = {name: _on_meta(argument) for name, argument in kwargs.items()}
         if "device" in kwargs:

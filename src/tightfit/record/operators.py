@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from .. import _torch
+from .routines import Routine
 
 
 def names(text: str) -> frozenset[str]:
@@ -79,12 +80,15 @@ class Facts:
     """It writes every element of its first argument, and reads none."""
     batch_norm: bool = False
     asynchronous: bool = False
+    routine: bool = False
     dynamic: bool = False
     """The data may decide its result's size, or it hands a number to Python."""
 
 
 @cache
 def facts_of(func: _torch.Operator) -> Facts:
+    if isinstance(func, Routine):
+        return Facts(func.name, replayable=True, random=func.random, heavy=True, routine=True)
     schema = _torch.schema(func)
     if schema is None:
         return Facts(str(func))

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import _torch
 from .._torch import Operator, Storage
 from .operators import Facts, facts_of, is_dynamic
+from .routines import Routine
 from .state import RandomState, current_settings, default_generator
 from .storages import Storages
 from .tape import Input, Save, Tape, TapeOp
@@ -38,6 +39,8 @@ class Recorder(_torch.DispatchMode):
         self._stream = _torch.current_stream_id(device)
         self._default_dtype = torch.get_default_dtype()
         self._nothing = torch.empty(0, device=device)
+        self._routine_numbers = range(0)
+        """The nodes made inside the latest routine. The one that saves next came before them."""
 
     def storage_of(self, tensor: Tensor) -> Storage | None:
         """The tensor's storage, if it is one that we can follow."""
@@ -52,8 +55,16 @@ class Recorder(_torch.DispatchMode):
                 return None
             watch = tensor.detach()
             watch.data = self._nothing
-        number = _torch.sequence_number() - 1
-        return Save(cell, View.of(tensor), number, watch, _torch.version(tensor))
+        number = _torch.sequence_number()
+        number = self._routine_numbers.start if number == self._routine_numbers.stop else number
+        return Save(cell, View.of(tensor), number - 1, watch, _torch.version(tensor))
+
+    def record_routine(self, routine: Routine, args: tuple[Any, ...]) -> Any:
+        start = _torch.sequence_number()
+        with torch.no_grad():
+            result = self.__torch_dispatch__(routine, (), args)
+        self._routine_numbers = range(start, _torch.sequence_number())
+        return result
 
     def __torch_dispatch__(
         self,
@@ -76,7 +87,7 @@ class Recorder(_torch.DispatchMode):
         # Nothing orders our replays and transfers with work on another stream.
         elsewhere = facts.asynchronous or _torch.current_stream_id(self._device) != self._stream
         # A custom Function may pass anything that it makes to a kernel that we cannot see.
-        if custom := not _torch.outside_custom_forward():
+        if custom := not (facts.routine or _torch.outside_custom_forward()):
             storages.last_custom_op = len(self.tape.ops)
         replayable = facts.replayable and not (custom or elsewhere)
         replayable = replayable and self._can_replay(facts, inputs, args)

@@ -38,11 +38,13 @@ def signature(tape: Tape, op: TapeOp) -> Signature:
     return Signature(op.func, op.reads, op.makes, op.new_bytes, len(tape.values))
 
 
-def ending(tape: Tape, saves: Sequence[Save], escaped: Sequence[Cell], first_node: int) -> object:
+def ending(tape: Tape, saves: Sequence[Save], escaped: Sequence[Cell]) -> object:
     """What two calls must have in common beside their operators."""
+    # Only the order of nodes counts. Numbers also go to nodes that never join the graph.
+    rank = {number: at for at, number in enumerate(sorted({save.node_number for save in saves}))}
     return (
         len(tape.values),
-        tuple((save.cell.value, save.node_number - first_node) for save in saves),
+        tuple((save.cell.value, rank[save.node_number]) for save in saves),
         tuple(cell.value for cell in escaped),
     )
 

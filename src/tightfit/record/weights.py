@@ -55,7 +55,7 @@ class WeightSample:
         weights = [contents for contents in tape.values if contents.weight is not None]
         tape.weights = {id(contents.weight): contents for contents in weights}
         self._weights = [w for w in weights if w.nbytes and _unchanged(w)]
-        self._views = [_sample_view(contents) for contents in self._weights]
+        self._views = [sample_of(w.weight) for w in self._weights if w.weight is not None]
         self._then = torch.stack(self._views) if self._views else None
 
     def forbid_changed(self) -> None:
@@ -68,12 +68,13 @@ class WeightSample:
                     _forbid(self._weights[row])
 
 
-def _sample_view(contents: Contents) -> Tensor:
-    assert contents.weight is not None
+def sample_of(storage: Storage) -> Tensor:
+    """A view of a few bytes from all over the storage."""
     # An odd stride meets every byte position of a number, the fast-changing low ones included.
-    stride = (contents.weight.nbytes() - 1) // (_SAMPLE_BYTES - 1)
+    stride = max(0, storage.nbytes() - 1) // (_SAMPLE_BYTES - 1)
     stride -= stride > 0 and stride % 2 == 0
-    return View(torch.uint8, 0, (_SAMPLE_BYTES,), (stride,), False, False).on(contents.weight)
+    size = _SAMPLE_BYTES if storage.nbytes() else 0
+    return View(torch.uint8, 0, (size,), (stride,), False, False).on(storage)
 
 
 def _unchanged(contents: Contents) -> bool:

@@ -1,6 +1,6 @@
 """What is on the device beside one call's own plan, and what the call needs at the least."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -27,6 +27,8 @@ class Accounts:
         """The weights' gradients count as existing all through backward."""
         self.outputs_bytes = 0
         """What the caller still holds of the things that forward made."""
+        self.copied_weight_bytes: Callable[[], int] = int
+        """What an optimizer's step will copy, for the deferred outputs that the caller holds."""
         self._site, self._holdings, self._weights = site, holdings, weights
         self._at_forward = footprint
         self._earlier_bytes = site.ledger.live_bytes - site.held_bytes()
@@ -64,6 +66,7 @@ class Accounts:
         """Tell the route what backward found, so that the next forward plans for it."""
         if self._at_forward.gradient_bytes:
             route.clears_gradients_late = not self.accumulating
+        route.has_accumulated |= self.accumulating
         outside = self._holdings.tape.outside_bytes
         grown = self.footprint.base_bytes(outside) - self._at_forward.base_bytes(outside)
         others = self._site.held_bytes(excluding=self._holdings)
@@ -82,9 +85,11 @@ class Accounts:
     def need_outside_backward(self, route: Route, kept_outputs_bytes: int = 0) -> Need:
         """The least that forward and the optimizer's step need."""
         nbytes, place = route.forward_need(bool(self._site.stores))
-        nbytes += self.forward_base_bytes() + max(self._earlier_bytes, kept_outputs_bytes)
         footprint, stepping = self.footprint, 0
-        if footprint.optimizer_bytes:
+        copied = self.copied_weight_bytes() if self._site.has_optimizer else 0
+        kept_outputs_bytes += copied if kept_outputs_bytes else 0
+        nbytes += self.forward_base_bytes() + max(self._earlier_bytes, kept_outputs_bytes)
+        if footprint.optimizer_bytes or copied:
             stepping = footprint.base_bytes(self._holdings.tape.outside_bytes, accumulating=True)
-            stepping += footprint.optimizer_step_bytes + self.outputs_bytes
+            stepping += footprint.optimizer_step_bytes + self.outputs_bytes + copied
         return max(Need(nbytes, place), Need(stepping, "the optimizer's step"))

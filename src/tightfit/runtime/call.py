@@ -1,7 +1,8 @@
 """One recorded call after its forward: it feeds backward, by plan where it can."""
 
+import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -37,6 +38,9 @@ class Call:
         self.stopwatch = Stopwatch(site.device)
         self.undo: Callable[[], None] | None = None
         """Takes back forward's side effects, should the budget turn out to be too small."""
+        self.on_trial = False
+        """It splits less than the step before it did, which was within the budget."""
+        self._misjudged = False
         site.holdings.add(self.holdings)
         self._escaped: Sequence[Cell] = ()
         self._escaped_saves: list[Save] = []
@@ -60,12 +64,14 @@ class Call:
         with _torch.unrecorded():
             self._sample = WeightSample(self.tape)
 
-    def measure(self, nodes: Mapping[int, _torch.Node], first_node: int) -> None:
+    def measure(self, nodes: Sequence[_torch.Node | None]) -> None:
         """Measure each node, and each replay, when backward runs it."""
         self._measuring = True
         trace, call = self.route.trace, weakref.ref(self)
-        for node in trace.backward.nodes:
-            if live := nodes.get(node.number - trace.backward.first_number + first_node):
+        if len(nodes) != len(trace.backward.nodes):
+            return
+        for node, live in zip(trace.backward.nodes, nodes, strict=True):
+            if live and live.name() == node.name:
                 stage = trace.stage_of_node.get(node.number)
                 timer = _NodeTimer(call, Probe(self.site.device), node.cost, stage)
                 live.register_prehook(timer.start)
@@ -88,7 +94,7 @@ class Call:
                 self._check_weights()
                 storage = self.holdings.recover(value)
         # A custom backward may write to its saved tensors through a raw pointer.
-        if self.holdings.needs(value) and _torch.in_custom_backward():
+        if self.holdings.needs(value) and _torch.may_overwrite_saved(_torch.running_node()):
             storage = storage.clone()
         _torch.disarm(storage)  # Some backward kernels assert on an armed storage.
         return storage
@@ -148,6 +154,8 @@ class Call:
             self.undo = None
 
     def _usable_bytes(self) -> float:
+        if self._misjudged:
+            return math.inf
         return self.site.limit.usable_bytes(len(self.tape.ops), self.route.measured)
 
     def _fits_outside_backward(self) -> bool:
@@ -170,6 +178,10 @@ class Call:
         self.program = None
         if self._fits_outside_backward():
             self.program = self.route.program(situation, links, self._usable_bytes())
+        if self.program is None and self.on_trial and not self._misjudged:
+            # Refusing would end a run that fits. The next step splits more again.
+            self._misjudged = True
+            return self._restart(stage)
         undo, self.undo = self.undo, None
         if self.program is None:
             if undo:

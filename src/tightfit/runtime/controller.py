@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _torch
+from ..graph import SplitChoices
 from ..options import Options
 from ..record.tensors import differentiable, leaves
 from .arguments import Arguments
@@ -79,9 +80,15 @@ class Controller:
                 if _fits_twice(site, footprint, latest[1], growth):
                     return _run_unrecorded(site, run, Outcome(latest[1], footprint), growth)
             routes = self._routes.get((arguments.kind, arguments.shapes), [])
-            plan = _choose(site, routes[0], footprint) if routes and routes[0].exact else None
+            plan = trial = None
+            if routes and routes[0].exact:
+                trial = _revise(site, routes[0], footprint)
+                plan = None if trial else _choose(site, routes[0], footprint)
             call = Call(site, weights, footprint)
-            output, route = ForwardPass(call, model, weights, plan).execute(run, inputs, routes)
+            forward_pass = ForwardPass(call, model, weights, plan)
+            if self.options.split:
+                forward_pass.allow_splitting(trial)
+            output, route = forward_pass.execute(run, inputs, routes)
         finally:
             _thread.busy = False
 
@@ -103,21 +110,36 @@ def _remember(table: dict[object, T], key: object, entry: T) -> None:
         del table[next(iter(table))]
 
 
+def _situation(site: Site, route: Route, footprint: Footprint, accumulating: bool) -> Situation:
+    outside = route.trace.outside_bytes
+    return Situation(
+        footprint.base_bytes(outside) + footprint.gradient_bytes + site.ledger.live_bytes,
+        footprint.base_bytes(outside, accumulating) + max(route.extras) + site.held_bytes(),
+        accumulating,
+    )
+
+
+def _accumulates(route: Route, footprint: Footprint) -> bool:
+    existing = footprint.gradient_bytes > 0 and not route.clears_gradients_late
+    return existing or not route.trace.backward.complete
+
+
+def _revise(site: Site, route: Route, footprint: Footprint) -> SplitChoices | None:
+    if not (route.revisable and route.measured):
+        return None
+    accumulating = route.has_accumulated or _accumulates(route, footprint)
+    situation = _situation(site, route, footprint, accumulating)
+    usable = site.limit.usable_bytes(len(route.trace.signatures), measured=False)
+    return route.revised_choices(situation, site.links(), usable)
+
+
 def _choose(site: Site, route: Route, footprint: Footprint) -> tuple[Route, Program] | None:
     trace = route.trace
     usable = site.limit.usable_bytes(len(trace.signatures), route.measured)
     base = footprint.base_bytes(trace.outside_bytes)
-    accumulating = footprint.gradient_bytes > 0 and not route.clears_gradients_late
-    accumulating |= not trace.backward.complete
 
     def attempt() -> Program | None:
-        situation = Situation(
-            base + footprint.gradient_bytes + site.ledger.live_bytes,
-            footprint.base_bytes(trace.outside_bytes, accumulating)
-            + max(route.extras)
-            + site.held_bytes(),
-            accumulating,
-        )
+        situation = _situation(site, route, footprint, _accumulates(route, footprint))
         program = route.program(situation, site.links(), usable)
         return program if program and site.has_room(program) else None
 
@@ -132,7 +154,9 @@ def _choose(site: Site, route: Route, footprint: Footprint) -> tuple[Route, Prog
 def _fits_twice(site: Site, footprint: Footprint, route: Route, growth: float) -> bool:
     """Whether to switch recording off. Nothing guards such a call, hence the wide margin."""
     trace = route.trace
-    if site.limit.minimal or not (route.measured and route.exact and trace.predictable):
+    if site.limit.minimal or route.choices.saves_memory:
+        return False
+    if not (route.measured and route.exact and trace.predictable):
         return False
     needed = site.ledger.live_bytes + (route.plain_bytes + trace.outside_bytes) * growth
     base = footprint.base_bytes(0, accumulating=True) + max(route.extras)

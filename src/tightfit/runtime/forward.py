@@ -8,6 +8,7 @@ the least that any plan could hold, and backward starts by recomputing what its 
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..graph import SplitChoices
 from ..record.backward import read_backward
 from ..record.measure import Cost, Probe, cost_of, operator_key, predicted_bytes
 from ..record.origin import Locator
@@ -24,11 +26,13 @@ from ..record.storages import Storages
 from ..record.tape import Cell, Origin, TapeOp
 from ..record.tensors import arguments_tensors, differentiable, is_plain, leaves
 from ..record.trace import Signature, Trace, ending, signature
+from ..split import Deferred, Splitter
 from .call import Call
 from .footprint import Weights
 from .handles import Handle, Kept, unpack
 from .program import Program
 from .route import Route
+from .splitting import Splitting
 
 _UNKNOWN_OP_COPIES = 3
 """An operator never run before is allowed this many times its inputs and results."""
@@ -40,10 +44,13 @@ class ForwardPass:
         self, call: Call, model: nn.Module, weights: Weights, plan: tuple[Route, Program] | None
     ) -> None:
         self._call = call
-        self._model = model
+        self._model, self._weights = model, weights
+        self._weight_storages = weights.by_storage()
+        self._splitting: Splitting | None = None
+        self._splitter: Splitter | None = None
         self._tape, self._holdings, self._site = call.tape, call.holdings, call.site
         self._storages = Storages(
-            call.tape, call.holdings, weights.by_storage(), call.site.before_outside_write
+            call.tape, call.holdings, self._weight_storages, call.site.before_outside_write
         )
         self._signatures: list[Signature] = []
         self._handles: list[weakref.ref[Handle]] = []
@@ -62,6 +69,17 @@ class ForwardPass:
             call.holdings.keeps_saved = call.holdings.intact = not call.site.limit.minimal
             call.undo = _undoer(weights, call.site.device)
 
+    def allow_splitting(self, trial: SplitChoices | None) -> None:
+        """Split as on the plan's route, as ``trial`` says, or else wherever it seems needed."""
+        call, given = self._call, self._route.choices if self._route else trial
+        call.on_trial = trial is not None
+        if given is None or given.deferred or given.tied:
+            self._splitting = Splitting(
+                self._site, self._weights, call.accounts, self._holdings, given
+            )
+            self._splitter = Splitter(self._splitting, self._site.device, self._weight_storages)
+            call.accounts.copied_weight_bytes = self._splitter.weight_bytes
+
     def execute(
         self, forward: Callable[[], Any], inputs: list[Tensor], known: Sequence[Route]
     ) -> tuple[Any, Route]:
@@ -77,10 +95,12 @@ class ForwardPass:
         hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)
         call.stopwatch.mark()
         try:
-            with hooks, recorder:
+            with hooks, recorder, self._splitter or nullcontext():
                 output = forward()
         finally:
             self._tape.latest.clear()
+            if self._splitting:
+                self._splitting.close()
             escaped = self._storages.close()
         call.stopwatch.mark()
         return output, self._finish(output, escaped, first_node, known)
@@ -159,6 +179,8 @@ class ForwardPass:
         assert self._route is not None
         expected, self._route, self._call.program = self._route.trace.values, None, None
         self._site.give_up()
+        if self._splitting:
+            self._splitting.given = None
         # Holding values has hidden when the model let go of them. The plan's trace knows.
         for cell in self._tape.cells:
             if cell.last_op is not None and cell.first_op < len(self._signatures) - 1:
@@ -171,25 +193,38 @@ class ForwardPass:
         call, tape = self._call, self._tape
         handles = [handle for reference in self._handles if (handle := reference()) is not None]
         saves = [handle.save for handle in handles]
-        end = ending(tape, saves, escaped, first_node)
+        end = ending(tape, saves, escaped)
+        choices = self._splitting.made if self._splitting else SplitChoices()
 
         def matches(route: Route) -> bool:
-            return route.trace.ending == end and route.trace.signatures == self._signatures
+            trace = route.trace
+            return (trace.ending, trace.signatures, route.choices) == (
+                end,
+                self._signatures,
+                choices,
+            )
 
         route = self._route
         if route and not (self._holdings.intact and matches(route)):
             self._leave_plan()
             route = None
         route = route or next((r for r in known if r.exact >= self._exact and matches(r)), None)
-        nodes: dict[int, _torch.Node] = {}
+        nodes: list[_torch.Node | None] = []
         if route is None or not route.measured:
-            outputs = differentiable(leaves(output))
-            stashed = differentiable(cell.tensor() for cell in escaped)
-            backward, nodes = read_backward(outputs, stashed, saves, first_node, self._site.device)
-            route = route or Route(Trace(tape, self._signatures, end, saves, backward), self._exact)
+            outputs = differentiable(t for t in leaves(output) if not isinstance(t, Deferred))
+            kept = (cell.tensor() for cell in escaped)
+            stashed = differentiable(t for t in kept if not isinstance(t, Deferred))
+            pending = self._splitter.pending() if self._splitter else []
+            device = self._site.device
+            backward, nodes = read_backward(outputs, stashed, pending, saves, first_node, device)
+            if route is None:
+                route = Route(
+                    Trace(tape, self._signatures, end, saves, backward), self._exact, choices
+                )
+                route.revisable = bool(choices.splits) and not call.on_trial
         call.finish_forward(route, handles, escaped)
         if nodes:
-            call.measure(nodes, first_node)
+            call.measure(nodes)
         if not call.program:
             self._holdings.retain(route.trace.needed)
             if not self._fits(route.trace.backward.loss_bytes):

@@ -23,6 +23,10 @@ class Ledger:
         self._entries[key] = weakref.ref(owner, partial(self._settle, key)), nbytes
         self.live_bytes += nbytes
 
+    def forget(self, storage: Storage) -> None:
+        if id(storage) in self._entries:
+            self._settle(id(storage))
+
     def _settle(self, key: int, _: object = None) -> None:
         nbytes = self._entries.pop(key)[1]
         self.live_bytes -= nbytes

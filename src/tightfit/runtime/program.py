@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import split
 from ..codegen import generate
 from ..graph import Graph, StepKind
 from ..plan import Trial, check
+from ..record.routines import NAMESPACE
 from .holdings import Holdings
 
 _serial_numbers = count(1)
@@ -54,7 +56,7 @@ def _execute(blocks: list[str]) -> tuple[str, dict[str, Any]]:
     code = "\n\n\n".join(blocks) + "\n"
     filename = f"<tightfit plan {next(_serial_numbers)}>"
     linecache.cache[filename] = len(code), None, code.splitlines(keepends=True), filename
-    namespace: dict[str, Any] = {"__file__": filename, "aten": torch.ops.aten}
+    namespace: dict[str, Any] = {"__file__": filename, "aten": torch.ops.aten, NAMESPACE: split}
     line = 1
     for block in blocks:
         # One function at a time, since compiling them together takes many megabytes.

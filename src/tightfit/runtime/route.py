@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import SMALLEST_TRANSFER_BYTES, Graph, Link, StepKind
-from ..plan import Planner, Trial
+from ..graph import SMALLEST_TRANSFER_BYTES, Graph, Link, SplitChoices, StepKind
+from ..plan import Planner, Trial, revised_chunks
 from ..record.trace import Trace
 from ..units import format_bytes, format_seconds
 from .program import Program
@@ -24,6 +24,7 @@ logger = logging.getLogger("tightfit")
 _PROGRAMS_PER_ROUTE = 6
 _REUSE_SHARE = 0.02
 """A plan is reused while the memory around it is within this share of what it was made for."""
+_WORTH_RESIZING = 1.3
 _MIN_SLACK = 0.01
 """With budget="min", a plan this much above the smallest one may be taken if it is faster."""
 
@@ -45,8 +46,12 @@ class Situation(NamedTuple):
 
 
 class Route:
-    def __init__(self, trace: Trace, exact: bool) -> None:
+    def __init__(self, trace: Trace, exact: bool, choices: SplitChoices) -> None:
         self.trace = trace
+        self.choices = choices
+        self.revisable = False
+        """Its splits were chosen on the way, and nobody has looked at them since."""
+        self.has_accumulated = False
         self.exact = exact
         """False if part of it ran under another route's plan, which hid when values die."""
         self.measured = False
@@ -75,6 +80,20 @@ class Route:
             program.planning_seconds = time.perf_counter() - began
         self._programs.appendleft((situation, program))
         return program
+
+    def revised_choices(
+        self, situation: Situation, links: tuple[Link, ...], usable_bytes: float
+    ) -> SplitChoices | None:
+        """Better splits than this route's, if there are any that are worth another first step."""
+        self.revisable = False
+        choices, graph = self.choices, self._graph(situation, links)
+        with _collector_paused():
+            target = self._target(Planner(graph), usable_bytes)
+            rows = revised_chunks(graph, choices.splits, target, sum(choices.outputs.values()))
+        pairs = zip(choices.splits, rows, strict=True)
+        if any(new is None or new > _WORTH_RESIZING * old.chunk_rows for old, new in pairs):
+            return choices.with_chunks(rows)
+        return None
 
     @cached_property
     def plain_bytes(self) -> int:

@@ -67,6 +67,10 @@ class Site:
         own_bytes = self.footprint(weights).weight_bytes
         self.limit: Limit = resolve_limit(options.budget, device, own_bytes)
 
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self._optimizers)
+
     def footprint(self, weights: Weights, own: Holdings | None = None) -> Footprint:
         waiting = sum(other.tape.outside_bytes for other in self.holdings if other is not own)
         return weights.footprint(self.device, self._optimizers, self.ledger.live_bytes, waiting)

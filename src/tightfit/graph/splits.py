@@ -1,0 +1,78 @@
+"""Regions that are evaluated in chunks, as sizes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """What a region needs in its backward, which is more than in its forward."""
+
+    rows: int
+    least_rows: int
+    """Smaller chunks save little and cost much."""
+    row_bytes: int
+    """For each row of a chunk."""
+    widest_row_bytes: int
+    fixed_bytes: int
+    """The gradients of its inputs, whatever the chunk."""
+    input_bytes: int
+    """The activations that it starts from."""
+    chunk_seconds: float
+    """What one more chunk costs."""
+
+    def chunked_bytes(self, chunk_rows: int) -> int:
+        return self.fixed_bytes + chunk_rows * self.row_bytes
+
+    @property
+    def whole_bytes(self) -> int:
+        """Unsplit, with one more copy of its widest tensor, as when the caller keeps the logits."""
+        return self.rows * (self.row_bytes + self.widest_row_bytes)
+
+    def rows_within(self, nbytes: float) -> int:
+        """The rows of the largest even chunks that take ``nbytes``, or else of the least ones."""
+        rows = max(self.least_rows, int(min(self.rows, nbytes / self.row_bytes)))
+        return math.ceil(self.rows / math.ceil(self.rows / rows))
+
+
+class Split(NamedTuple):
+    """One region of a step."""
+
+    sources: tuple[int, ...]
+    """The calls that it begins with, by their number among those that could begin one."""
+    op: int
+    extent: Extent
+    chunk_rows: int
+
+    @property
+    def chunks(self) -> int:
+        return math.ceil(self.extent.rows / self.chunk_rows)
+
+
+@dataclass
+class SplitChoices:
+    """All that one forward decided about splitting. Numbers are those of ``Split.sources``."""
+
+    deferred: set[int] = field(default_factory=set)
+    tied: set[int] = field(default_factory=set)
+    """The embedding lookups that share a gradient buffer."""
+    splits: list[Split] = field(default_factory=list)
+    outputs: dict[int, int] = field(default_factory=dict)
+    """The sources of what the model's caller gets deferred, and those tensors' sizes."""
+    sizes: dict[int, int] = field(default_factory=dict, compare=False)
+    """The size of each result that could have been deferred."""
+
+    @property
+    def saves_memory(self) -> bool:
+        return bool(self.splits or self.outputs or self.tied)
+
+    def with_chunks(self, chunk_rows: Sequence[int | None]) -> "SplitChoices":
+        """The same with other chunks. None leaves a region whole."""
+        pairs = list(zip(self.splits, chunk_rows, strict=True))
+        splits = [split._replace(chunk_rows=rows) for split, rows in pairs if rows]
+        sources = {source for split in splits for source in split.sources}
+        whole = {source for split, rows in pairs if not rows for source in split.sources} - sources
+        outputs = {source: size for source, size in self.outputs.items() if source not in whole}
+        return replace(self, deferred=sources | outputs.keys(), splits=splits, outputs=outputs)

@@ -1,0 +1,72 @@
+"""Chooses which regions stay split, and the size of their chunks.
+
+A first step has to decide before it has seen the rest of the model, so it splits wherever it is
+in doubt. Its graph then shows how much room each region really has: the budget, less what the
+smallest plan holds while the region runs.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..graph import Graph, Split, StepKind
+from .search import Planner
+
+_INPUT_COPIES = 2
+"""Room that a region needs beside its own to run whole, since the search is a heuristic."""
+_CHUNK_SHARE = 0.6
+"""The most of its room that a chunk takes from stored activations."""
+
+
+def revised_chunks(
+    graph: Graph, splits: Sequence[Split], budget_bytes: int, kept_bytes: int
+) -> list[int | None]:
+    """The rows in a chunk for each region, or None where it can run whole.
+
+    ``kept_bytes`` is the size of the deferred outputs, which would last through backward if real.
+    """
+    planner = Planner(graph)
+    rooms = _rooms(planner, splits, budget_bytes, smallest=True)
+    spare = _rooms(planner, splits, budget_bytes, smallest=False)
+    outputs_fit = planner.smallest.price.peak_bytes + kept_bytes <= budget_bytes
+    fits: dict[int, bool] = defaultdict(lambda: True)
+    for split, room in zip(splits, rooms, strict=True):
+        needed = split.extent.whole_bytes + _INPUT_COPIES * split.extent.input_bytes
+        keeps = split.extent.rows * split.extent.widest_row_bytes * 2 > kept_bytes > 0
+        for source in split.sources:
+            fits[source] &= needed <= room and (outputs_fit or not keeps)
+
+    # A byte of chunk is a byte of activations to recompute. This is roughly what that costs.
+    saved_bytes = sum(graph.values[value].nbytes for value in graph.saved)
+    seconds_per_byte = sum(op.seconds for op in graph.ops) / max(1, saved_bytes) / 2
+    chosen: list[int | None] = []
+    for split, room, free in zip(splits, rooms, spare, strict=True):
+        extent = split.extent
+        best_bytes = math.sqrt(
+            extent.rows * extent.chunk_seconds * extent.row_bytes / seconds_per_byte
+        )
+        nbytes = max(min(best_bytes, _CHUNK_SHARE * room), _CHUNK_SHARE * free)
+        whole = all(fits[source] for source in split.sources)
+        chosen.append(None if whole else extent.rows_within(nbytes))
+    return chosen
+
+
+def _rooms(
+    planner: Planner, splits: Sequence[Split], budget_bytes: int, smallest: bool
+) -> list[int]:
+    """The bytes that each region's chunk could take under the smallest or the fastest plan."""
+    trial = planner.smallest if smallest else planner.keep_all
+    timeline, profile = trial.plan.timeline, trial.price.profile
+    stage_ops = np.array([stage.op for stage in planner.graph.stages] or [-1])
+    in_stage = np.isin(timeline.kinds, (StepKind.NODE, StepKind.TAIL))
+    ops = np.where(in_stage, stage_ops[timeline.indices * in_stage], timeline.indices)
+    highest = np.zeros(len(planner.graph.ops), dtype=np.int64)
+    running = timeline.kinds != StepKind.TURN
+    np.maximum.at(highest, ops[running], profile[running])
+    # Sizes are estimated from above, so only half of the present chunk surely comes free.
+    return [
+        budget_bytes - int(highest[split.op]) + split.chunk_rows * split.extent.row_bytes // 2
+        for split in splits
+    ]

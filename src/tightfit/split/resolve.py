@@ -1,0 +1,116 @@
+"""Turns deferred tensors into real ones: in chunks where the result is small, or else whole."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..graph import Extent
+from .deferred import become, wrappers_of
+from .evaluate import Job, evaluate
+from .nodes import Node, ancestors, closure
+from .region import build
+from .scope import Scope
+from .sizes import extent_of
+from .whole import computed
+
+
+def sources_of(nodes: Sequence[Node], scope: Scope) -> list[int]:
+    """The numbers by which the policy knows a region."""
+    return [node.source for node in nodes if node.scope is scope and node.source is not None]
+
+
+def sized(nodes: Sequence[Node], total: Node | None = None) -> Extent:
+    return extent_of(*build(nodes, total))
+
+
+def in_chunks(
+    nodes: Sequence[Node], total: Node | None = None, chunk_rows: int | None = None
+) -> list[Tensor] | None:
+    """The sum of ``total``, if any, and the nodes' values. None if the policy wants them whole."""
+    ends = [*filter(None, [total]), *nodes]
+    scope, members = ends[0].scope, ancestors(ends)
+    region, inputs = build(nodes, total)
+    extent = extent_of(region, inputs)
+    sources = sources_of(members, scope)
+    chunk_rows = chunk_rows or scope.policy.chunk_rows(sources, extent)
+    if chunk_rows is None:
+        return None
+    scope.policy.splits(sources, extent, chunk_rows)
+    differentiable = any(node.requires_grad for node in ends)
+    for member in members:
+        member.bypassed |= differentiable
+    with scope.as_in_forward(), torch.set_grad_enabled(differentiable):
+        at_once = total is not None and total.requires_grad
+        results = list(evaluate(Job(region, extent, chunk_rows, scope), inputs, at_once))
+        for at, node in enumerate(ends):
+            if node is not total and not node.shape:
+                results[at] = results[at].squeeze(0)
+            if results[at].requires_grad and not node.requires_grad:
+                results[at] = results[at].detach()
+    return results
+
+
+def total_of(total: Node) -> Tensor | None:
+    """The sum. The narrow tensors on the way to it become real in the same pass."""
+    family = _narrow_family(total) if total.narrow else []
+    waists = _waists_for(family)
+    if any(waist.rows != total.rows for waist in waists):
+        family, waists = [], []
+    results = in_chunks(waists, total)
+    if results:
+        _make_real(family, dict(zip(waists, results[1:], strict=True)))
+    return results[0] if results else None
+
+
+def realise(node: Node, cause: str) -> None:
+    """Make the node's tensor real, along with all that could alias it or share its work."""
+    if node.narrow:
+        family = _narrow_family(node)
+        waists = _waists_for(family)
+        results = in_chunks(waists) if len({waist.rows for waist in waists}) == 1 else None
+        if results:
+            _make_real(family, dict(zip(waists, results, strict=True)))
+            return
+    make_whole([node], cause)
+
+
+def make_whole(nodes: Sequence[Node], cause: str) -> None:
+    family = closure(nodes, lambda node: iter((*node.parents, *node.children)))
+    nbytes = sum(node.rows * node.row_bytes for node in family if not node.view)
+    nodes[0].scope.policy.make_room(nbytes, cause)
+    _make_real(family, {})
+
+
+def _narrow_family(node: Node) -> list[Node]:
+    def neighbours(member: Node) -> Iterator[Node]:
+        yield from (child for child in member.children if child.narrow and not child.is_waist)
+        if not member.is_waist:
+            yield from member.parents
+            return
+        # Reductions of the same tensor can share a pass.
+        siblings = (child for parent in member.parents for child in parent.children)
+        yield from (s for s in siblings if s.is_waist and s.rows == member.rows)
+
+    return closure([node], neighbours)
+
+
+def _waists_for(family: Sequence[Node]) -> list[Node]:
+    alive = [node for node in family if wrappers_of(node)]
+    needed = closure(alive, lambda node: iter(() if node.is_waist else node.parents))
+    return [node for node in needed if node.is_waist]
+
+
+def _make_real(family: Sequence[Node], known: Mapping[Node, Tensor]) -> None:
+    alive = {node: wrappers for node in family if (wrappers := wrappers_of(node))}
+
+    def adopt(node: Node, value: Tensor) -> Tensor:
+        wrappers = alive.get(node, [])
+        for other in wrappers[1:]:
+            become(other, value.view_as(value) if other.requires_grad else value.detach())
+        return become(wrappers[0], value) if wrappers else value
+
+    if alive:
+        with family[0].scope.as_in_forward():
+            for _ in computed(list(alive), known, adopt=adopt):
+                del _
