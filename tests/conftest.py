@@ -21,9 +21,9 @@ def late_host(monkeypatch):
     assert not streams.faults
 
 
-@pytest.fixture(params=["recompute", "disk", "host"])
+@pytest.fixture(params=["recompute", "disk", "host", "split"])
 def tightest(request):
     """The arguments of `apply` for the smallest plan with each kind of action."""
     if request.param == "host":
         request.getfixturevalue("late_host")
-    return {"budget": "min", "offload": request.param == "disk"}
+    return {"budget": "min", "offload": request.param == "disk", "split": request.param == "split"}

@@ -69,18 +69,50 @@ def train(model, step, steps):
     return history
 
 
-def assert_same_training(model, step=one_step, steps=3, **options):
-    """Returns the model, which is left with tightfit applied."""
+def assert_same_training(model, step=one_step, steps=3, split=False, **options):
+    """Bit for bit, or to rounding with `split`. Returns the model, with tightfit still applied."""
     expected = train(copy.deepcopy(model), step, steps)
-    actual = train(tightfit.apply(model, **options), step, steps)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    actual = train(tightfit.apply(model, split=split, **options), step, steps)
+    if split:
+        assert_agree(actual, expected, 1e-4)  # Later steps start from rounded weights.
+    else:
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     return model
+
+
+def assert_agree(actual, expected, tolerance=1e-5):
+    """Each tensor is within `tolerance` of its own largest element, or of its dict's rounding."""
+    floor = 0
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        # Some gradients, such as that of an attention key's bias, are nothing but rounding.
+        floor = 1e-7 * max(map(_scale, expected.values()), default=0)
+        actual, expected = [actual[name] for name in expected], list(expected.values())
+    elif not isinstance(expected, list | tuple):
+        actual, expected = [actual], [expected]
+    for ours, theirs in zip(actual, expected, strict=True):
+        if isinstance(theirs, dict | list | tuple):
+            assert_agree(ours, theirs, tolerance)
+        else:
+            atol = max(tolerance * _scale(theirs), floor if _scale(theirs) else 0)
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=atol, equal_nan=True)
+
+
+def _scale(item):
+    if not (isinstance(item, torch.Tensor) and item.is_floating_point() and item.numel()):
+        return 0
+    return float(item.detach().to_dense().nan_to_num(0, 0, 0).abs().max())
 
 
 def minimum_bytes(model, step=one_step, **options):
     with pytest.raises(tightfit.BudgetError) as caught:
         step(tightfit.apply(copy.deepcopy(model), 1, **options))
     return caught.value.minimum_bytes
+
+
+def splits_of(model):
+    """The regions that the latest step evaluated in chunks before its forward ended."""
+    return site_of(model).outcome.route.choices.splits
 
 
 def site_of(model):

@@ -179,7 +179,7 @@ def test_the_report():
     with pytest.raises(ValueError, match=r"tightfit\.apply"):
         tightfit.report(model)
     with pytest.raises(ValueError, match="backward pass first"):
-        tightfit.report(tightfit.apply(model, "min"))
+        tightfit.report(tightfit.apply(model, "min", split=False))
     train(model, one_step, 2)
     report = tightfit.report(model)
     assert report.bytes_by_kind["weights"] == sum(p.nbytes for p in model.parameters())
@@ -192,7 +192,7 @@ def test_the_report():
 
 
 def test_the_reported_code_is_what_runs_and_tracebacks_show_it():
-    model = tightfit.apply(Net(depth=12), "min")
+    model = tightfit.apply(Net(depth=12), "min", split=False)
     train(model, one_step, 2)
     model.zero_grad()
     loss = model(batch())
@@ -216,8 +216,9 @@ def test_module_names_stay_text_in_generated_code():
 
 def test_the_demo(capsys, monkeypatch):
     monkeypatch.setattr(demo, "_BATCH", 2)
-    assert cli.main(["demo", "--steps", "3", "--budget", "min"]) == 0
-    assert "bit-identical" in capsys.readouterr().out
+    for budget, verdict in (("150MiB", "bit-identical"), ("min", "needs splitting")):
+        assert cli.main(["demo", "--steps", "3", "--budget", budget]) == 0
+        assert verdict in capsys.readouterr().out
     for budget, message in (("plenty", "20GiB"), ("1MiB", "smallest plan needs")):
         assert cli.main(["demo", "--budget", budget]) == 2
         assert message in capsys.readouterr().err

@@ -4,10 +4,21 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tightfit
-from helpers import WIDTH, Net, assert_same_training, batch, minimum_bytes
+from helpers import (
+    WIDTH,
+    Net,
+    assert_agree,
+    assert_same_training,
+    batch,
+    minimum_bytes,
+    splits_of,
+    train,
+)
 from tightfit.record.tensors import as_bytes
 from tightfit.transfer import CudaStreams, DiskStore, HostStore, spill_folder
 
@@ -79,6 +90,21 @@ def test_training_survives_an_allocator_cap_equal_to_the_budget(offload):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert tightfit.report(model).plain_peak_bytes > budget
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_split_regions_draw_the_same_dropout_masks(autocast):
+    def attend(net, h):
+        heads = h.view(-1, 4, 512, WIDTH // 4)
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1).view_as(h)
+
+    model = Net(attend, depth=2).cuda()
+    step = torch.autocast("cuda", torch.bfloat16, enabled=autocast)(cuda_step)
+    expected = train(copy.deepcopy(model), step, 3)
+    actual = train(tightfit.apply(model, "min"), step, 3)
+    assert len(splits_of(model)) == 4
+    assert_agree(actual, expected, 3e-2 if autocast else 1e-4)
 
 
 def test_the_users_peak_statistics_survive():

@@ -70,9 +70,10 @@ MODELS = {
 }
 
 
+@pytest.mark.parametrize("split", [False, True])
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("name", MODELS)
-def test_hugging_face_models_train_identically_within_their_minimum(name, offload):
+def test_hugging_face_models_train_the_same_within_their_minimum(name, offload, split):
     torch.manual_seed(0)
     build, inputs = MODELS[name]
     model = build()
@@ -85,8 +86,9 @@ def test_hugging_face_models_train_identically_within_their_minimum(name, offloa
     plain_peak = allocator_peak(model, step)
     model.zero_grad()
     # Routing moves with the weights, and the minimum with it.
-    budget = round(minimum_bytes(model, step, offload=offload) * (1.1 if name == "mixtral" else 1))
-    assert_same_training(model, step, budget=budget, offload=offload)
+    options = {"offload": offload, "split": split}
+    budget = round(minimum_bytes(model, step, **options) * (1.1 if name == "mixtral" else 1))
+    assert_same_training(model, step, budget=budget, **options)
     model.zero_grad()
     assert allocator_peak(model, step) <= min(budget, 0.9 * plain_peak)
 
@@ -138,7 +140,8 @@ def test_operators(name):
     assert_same_training(tightfit.remove(model), budget="min")
 
 
-def test_a_loss_computed_outside_the_model_fits():
+@pytest.mark.parametrize("split", [False, True])
+def test_a_loss_computed_outside_the_model_fits(split):
     torch.manual_seed(0)
     layers = [layer for _ in range(6) for layer in (nn.Linear(64, 64), nn.GELU())]
     model = nn.Sequential(nn.Embedding(200, 64), *layers, nn.Linear(64, 500))
@@ -146,7 +149,7 @@ def test_a_loss_computed_outside_the_model_fits():
     def step(model):
         F.cross_entropy(model(IDS).flatten(0, 1), IDS.flatten()).backward()
 
-    budget = minimum_bytes(model, step)
-    assert_same_training(model, step, budget=budget)
+    budget = minimum_bytes(model, step, split=split)
+    assert_same_training(model, step, budget=budget, split=split)
     model.zero_grad()
     assert allocator_peak(model, step) <= budget

@@ -74,7 +74,7 @@ def test_what_autograd_tells_hooks():
 
         @staticmethod
         def backward(ctx, gradient):
-            seen["inside"] = _torch.in_custom_backward(), _torch.retains_graph()
+            seen["inside"] = _torch.is_custom(_torch.running_node()), _torch.retains_graph()
             seen["running"] = _torch.backward_id() >= 0
             _torch.after_backward(lambda: seen.update(finished=True))
             return gradient
@@ -95,6 +95,34 @@ def test_what_autograd_tells_hooks():
         "number": _torch.node_number(result.grad_fn),
     }
     assert _torch.backward_id() == -1 and _torch.outside_custom_forward()
+
+
+def test_a_swap_reaches_every_reference_to_the_object():
+    class Shell(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_, **__):
+            raise AssertionError("it has no data to compute with")
+
+    shell = _torch.tensor_without_data(Shell, (3,), torch.float32, torch.device("cpu"))
+    held, real = [shell], torch.ones(3, requires_grad=True).exp()
+    node = real.grad_fn
+    _torch.swap(shell, real)
+    assert type(held[0]) is torch.Tensor and held[0].grad_fn is node
+
+
+def test_saved_tensor_hooks_can_be_switched_off_and_come_back():
+    with torch.autograd.graph.saved_tensors_hooks(print, repr):
+        with _torch.only_saved_tensor_hooks(None):
+            assert _torch.innermost_saved_tensor_hooks() is None
+        assert _torch.innermost_saved_tensor_hooks() == (print, repr)
+
+
+def test_attention_on_a_cpu_is_fused_unless_it_has_dropout():
+    query = torch.randn(1, 2, 8, 4)
+    for p in (0.0, 0.1):
+        given = query, query, query, None, p, False
+        assert _torch.attention_is_unfused(*given, scale=None, enable_gqa=False) == bool(p)
+    assert not _torch.safe_softmax(torch.full((2,), -torch.inf), 0).any()
 
 
 def test_the_allocation_log_sees_inside_kernels():

@@ -24,11 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     options = parser.parse_args(argv)
     try:
-        identical = run_demo(options.budget, options.steps, options.disk or "auto")
+        agreed = run_demo(options.budget, options.steps, options.disk or "auto")
     except (ValueError, BudgetError, OffloadError) as error:
         print(f"tightfit: {error}", file=sys.stderr)
         return 2
-    return 0 if identical else 1
+    return 0 if agreed else 1
 
 
 def _steps(text: str) -> int:

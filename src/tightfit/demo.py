@@ -17,6 +17,7 @@ from .record.measure import Cost, Probe
 from .units import format_bytes, format_seconds
 
 _BATCH, _LENGTH, _WIDTH, _LAYERS, _BYTE_VALUES = 8, 256, 192, 8, 256
+_ROUNDING = 1e-2
 
 
 class ByteModel(nn.Module):
@@ -49,7 +50,7 @@ class _Run:
 
 
 def run_demo(budget: str, steps: int, offload: bool | str) -> bool:
-    """Print the comparison, and return whether the two runs were identical."""
+    """Print the comparison, and return whether the two runs agreed."""
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     torch.manual_seed(0)
     plain = ByteModel()
@@ -61,6 +62,7 @@ def run_demo(budget: str, steps: int, offload: bool | str) -> bool:
 
     with tqdm(total=2 * (steps + 1), unit="step", leave=False) as progress:
         ours = _train(budgeted, optimizer, steps, progress, "tightfit")
+        split = api.report(budgeted).bytes_by_kind["activations split"] > 0
         del optimizer
         api.remove(budgeted).cpu()
         theirs = _train(
@@ -79,14 +81,15 @@ def run_demo(budget: str, steps: int, offload: bool | str) -> bool:
     )
     pairs = zip(ours.gradients, theirs.gradients, strict=True)
     difference = max(float((a - b).abs().max()) for a, b in pairs)
-    identical = difference == 0 and ours.losses == theirs.losses
-    print(
-        f"Every loss and all {len(ours.gradients)} final gradients are bit-identical."
-        if identical
-        else f"The runs differ: gradients by up to {difference:.3g}."
-    )
+    if difference == 0 and ours.losses == theirs.losses:
+        print(f"Every loss and all {len(ours.gradients)} final gradients are bit-identical.")
+        return True
+    difference /= max(float(gradient.abs().max()) for gradient in theirs.gradients)
+    print(f"After {steps + 1} steps, gradients differ by up to {difference:.2g} of the largest.")
+    if split:
+        print("This budget needs splitting, which reorders sums. Steps compound that rounding.")
     # Some CUDA kernels add in a different order each time, with or without tightfit.
-    return identical or (device.type == "cuda" and difference < 1e-3)
+    return (split or device.type == "cuda") and difference < _ROUNDING
 
 
 def _train(

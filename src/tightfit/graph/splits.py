@@ -15,6 +15,8 @@ class Extent:
     """Smaller chunks save little and cost much."""
     row_bytes: int
     """For each row of a chunk."""
+    saved_row_bytes: int
+    """The part of that which autograd saves."""
     widest_row_bytes: int
     fixed_bytes: int
     """The gradients of its inputs, whatever the chunk."""
@@ -27,9 +29,17 @@ class Extent:
         return self.fixed_bytes + chunk_rows * self.row_bytes
 
     @property
+    def saved_bytes(self) -> int:
+        return self.rows * self.saved_row_bytes
+
+    @property
+    def widest_bytes(self) -> int:
+        return self.rows * self.widest_row_bytes
+
+    @property
     def whole_bytes(self) -> int:
-        """Unsplit, with one more copy of its widest tensor, as when the caller keeps the logits."""
-        return self.rows * (self.row_bytes + self.widest_row_bytes)
+        """Unsplit: what it saves, and a node's incoming and outgoing gradient."""
+        return max(self.saved_bytes, self.widest_bytes) + 2 * self.widest_bytes
 
     def rows_within(self, nbytes: float) -> int:
         """The rows of the largest even chunks that take ``nbytes``, or else of the least ones."""
@@ -45,6 +55,8 @@ class Split(NamedTuple):
     op: int
     extent: Extent
     chunk_rows: int
+    repeats: bool
+    """Backward runs its forward again, chunk by chunk."""
 
     @property
     def chunks(self) -> int:
@@ -67,6 +79,14 @@ class SplitChoices:
     @property
     def saves_memory(self) -> bool:
         return bool(self.splits or self.outputs or self.tied)
+
+    @property
+    def spared_bytes(self) -> int:
+        """Roughly how much higher the peak of keeping everything would be without splitting."""
+        extents = [split.extent for split in self.splits]
+        widest = max((extent.widest_bytes for extent in extents), default=0)
+        outputs = sum(self.outputs.values())
+        return sum(extent.saved_bytes for extent in extents) + 2 * max(widest, outputs) + outputs
 
     def with_chunks(self, chunk_rows: Sequence[int | None]) -> "SplitChoices":
         """The same with other chunks. None leaves a region whole."""

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..graph import Graph, Split, StepKind
+from ..graph import Split, StepKind
 from .search import Planner
 
 _INPUT_COPIES = 2
@@ -21,22 +21,22 @@ _CHUNK_SHARE = 0.6
 
 
 def revised_chunks(
-    graph: Graph, splits: Sequence[Split], budget_bytes: int, kept_bytes: int
+    planner: Planner, splits: Sequence[Split], budget_bytes: int, kept_bytes: int
 ) -> list[int | None]:
     """The rows in a chunk for each region, or None where it can run whole.
 
     ``kept_bytes`` is the size of the deferred outputs, which would last through backward if real.
     """
-    planner = Planner(graph)
+    graph = planner.graph
     rooms = _rooms(planner, splits, budget_bytes, smallest=True)
     spare = _rooms(planner, splits, budget_bytes, smallest=False)
     outputs_fit = planner.smallest.price.peak_bytes + kept_bytes <= budget_bytes
     fits: dict[int, bool] = defaultdict(lambda: True)
     for split, room in zip(splits, rooms, strict=True):
         needed = split.extent.whole_bytes + _INPUT_COPIES * split.extent.input_bytes
-        keeps = split.extent.rows * split.extent.widest_row_bytes * 2 > kept_bytes > 0
+        keeps = 2 * split.extent.widest_bytes > kept_bytes > 0
         for source in split.sources:
-            fits[source] &= needed <= room and (outputs_fit or not keeps)
+            fits[source] &= needed + keeps * kept_bytes <= room and (outputs_fit or not keeps)
 
     # A byte of chunk is a byte of activations to recompute. This is roughly what that costs.
     saved_bytes = sum(graph.values[value].nbytes for value in graph.saved)

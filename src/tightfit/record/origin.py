@@ -2,6 +2,8 @@
 
 import os
 import sys
+import traceback
+from itertools import compress, count
 from pathlib import Path
 from types import FrameType
 
@@ -12,6 +14,13 @@ _LIBRARIES = tuple(
     f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])
 )
 _MODULE_CALL = nn.Module.__call__.__code__
+
+
+def user_stack_level() -> int:
+    """The ``stacklevel`` at which the caller's warning points to the user's own line."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    outside = (not frame.f_code.co_filename.startswith(_LIBRARIES) for frame in frames)
+    return next(compress(count(1), outside), 1)
 
 
 class Locator:

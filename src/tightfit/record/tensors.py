@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _torch
 from .._torch import Storage
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}
 
 
 class View(NamedTuple):
@@ -43,7 +43,7 @@ def as_bytes(storage: Storage) -> Tensor:
 def is_plain(tensor: Tensor) -> bool:
     """Whether a storage and a ``View`` say everything about the tensor."""
     return (
-        type(tensor) in _PLAIN_TYPES
+        type(tensor) in PLAIN_TYPES
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
         and _torch.has_storage(tensor)

@@ -7,6 +7,7 @@ from typing import Literal
 from ..units import format_bytes, format_seconds
 
 _MOST_ROWS = 40
+_COLUMNS = ["module", "keep", "recompute", "offload", "split", "chunks", "recompute time"]
 _MODES = {
     "planned": "The step ran on a plan.",
     "cautious": "The step ran cautiously, as a first step or a new shape does: "
@@ -22,12 +23,18 @@ class Decisions:
     keep_bytes: int = 0
     recompute_bytes: int = 0
     offload_bytes: int = 0
+    split_bytes: int = 0
+    """What plain training would save, and which now exists only a chunk at a time."""
+    chunks: int = 0
+    """The most chunks that a region ending here is evaluated in."""
     recompute_seconds: float = 0.0
 
     def add(self, other: "Decisions") -> None:
         self.keep_bytes += other.keep_bytes
         self.recompute_bytes += other.recompute_bytes
         self.offload_bytes += other.offload_bytes
+        self.split_bytes += other.split_bytes
+        self.chunks = max(self.chunks, other.chunks)
         self.recompute_seconds += other.recompute_seconds
 
 
@@ -73,7 +80,7 @@ class Report:
             f"Budget: {budget}. {_MODES[self.mode]}",
             f"{_table(totals)}\nThe peak is in {self.peak_place}.",
             _table([["kind", "bytes"], *kinds]),
-            _table([["module", "keep", "recompute", "offload", "recompute time"], *self._rows()]),
+            _table([_COLUMNS, *self._rows()]),
         ]
         return "\n\n".join(sections)
 
@@ -88,8 +95,9 @@ class Report:
                 re.sub(r"\s", " ", name) or "(the model itself)",
                 *(
                     format_bytes(n) if n else "-"
-                    for n in (d.keep_bytes, d.recompute_bytes, d.offload_bytes)
+                    for n in (d.keep_bytes, d.recompute_bytes, d.offload_bytes, d.split_bytes)
                 ),
+                str(d.chunks or "-"),
                 format_seconds(d.recompute_seconds) if d.recompute_seconds else "-",
             ]
             for name, d in rows.items()

@@ -1,8 +1,9 @@
 """Sums a plan up into a report."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ..graph import Graph, Plan, StepKind
+from ..graph import Graph, Plan, Split, StepKind
 from ..plan import Planner
 from ..runtime.route import Situation, peak_place
 from ..runtime.site import Outcome
@@ -20,7 +21,9 @@ def build_report(outcome: Outcome, budget_bytes: int | None) -> Report:
         backward_base_bytes=graph.backward_base_bytes,
     )
     plain = Planner(whole).keep_all.price
-    decisions = _decisions(graph, program.plan)
+    choices = outcome.route.choices
+    decisions = _decisions(graph, program.plan, choices.splits)
+    repeated_seconds = sum(graph.ops[split.op].seconds for split in choices.splits if split.repeats)
     total = Decisions()
     for part in decisions.values():
         total.add(part)
@@ -29,14 +32,14 @@ def build_report(outcome: Outcome, budget_bytes: int | None) -> Report:
         budget_bytes=budget_bytes,
         predicted_peak_bytes=price.peak_bytes,
         measured_peak_bytes=outcome.peak_bytes,
-        plain_peak_bytes=plain.peak_bytes,
+        plain_peak_bytes=plain.peak_bytes + choices.spared_bytes,
         peak_place=peak_place(graph, program),
         predicted_seconds=plain.seconds
         + price.recompute_seconds
         + price.stall_seconds
         + price.tax_seconds,
         measured_seconds=outcome.stopwatch.seconds() if outcome.stopwatch else None,
-        plain_seconds=plain.seconds,
+        plain_seconds=plain.seconds - repeated_seconds,
         planning_seconds=program.planning_seconds,
         bytes_by_kind={
             "weights": footprint.weight_bytes,
@@ -46,13 +49,15 @@ def build_report(outcome: Outcome, budget_bytes: int | None) -> Report:
             "activations kept": total.keep_bytes,
             "activations recomputed": total.recompute_bytes,
             "activations offloaded": total.offload_bytes,
+            "activations split": total.split_bytes,
+            "outputs left uncomputed": sum(choices.outputs.values()),
         },
         decisions=decisions,
         code=program.code,
     )
 
 
-def _decisions(graph: Graph, plan: Plan) -> dict[str, Decisions]:
+def _decisions(graph: Graph, plan: Plan, splits: Sequence[Split]) -> dict[str, Decisions]:
     timeline = plan.timeline
     offloaded = {copy.value for copy in plan.prefetches}
     stored = {span.value for span in plan.spans if span.start <= timeline.restored < span.end}
@@ -72,4 +77,7 @@ def _decisions(graph: Graph, plan: Plan) -> dict[str, Decisions]:
             of(value.born).recompute_bytes += value.nbytes
     for op in timeline.indices[timeline.kinds == StepKind.REPLAY].tolist():
         of(op).recompute_seconds += graph.ops[op].seconds
+    for split in splits:
+        seconds = graph.ops[split.op].seconds if split.repeats else 0.0
+        of(split.op).add(Decisions(0, 0, 0, split.extent.saved_bytes, split.chunks, seconds))
     return by_module

@@ -6,7 +6,6 @@ import torch
 
 from .. import _torch
 from ..record.tape import Cell
-from ..record.trace import Trace
 from .footprint import Footprint, Weights
 from .holdings import Holdings
 from .program import Program
@@ -50,8 +49,9 @@ class Accounts:
         unplanned = self._site.ledger.live_bytes - self._holdings.held_bytes
         return max(unplanned, self.outputs_bytes + self._new_graph_bytes + others)
 
-    def recount(self, trace: Trace, escaped: Sequence[Cell], follows_another: bool) -> None:
+    def recount(self, route: Route, escaped: Sequence[Cell], follows_another: bool) -> None:
         """Take stock for backward. An earlier call's gradients wait unseen inside autograd."""
+        trace = route.trace
         self.footprint = self._site.footprint(self._weights, self._holdings)
         existing = self.footprint.gradient_bytes > 0
         self.accumulating = existing or follows_another or not trace.backward.complete
@@ -60,7 +60,8 @@ class Accounts:
             cell.nbytes for cell, s in storages if s is not None and _torch.has_tensors(s)
         )
         building = _torch.backward_id() >= 0 and torch.is_grad_enabled()
-        self._new_graph_bytes = _DOUBLE_BACKWARD_COPIES * trace.saved_bytes if building else 0
+        saved_bytes = trace.saved_bytes + route.choices.spared_bytes
+        self._new_graph_bytes = _DOUBLE_BACKWARD_COPIES * saved_bytes if building else 0
 
     def teach(self, route: Route) -> None:
         """Tell the route what backward found, so that the next forward plans for it."""

@@ -21,6 +21,7 @@ from .holdings import Holdings, Served
 from .program import Program
 from .route import Route
 from .site import Outcome, Site
+from .splitting import unsplit_bytes
 
 
 class Call:
@@ -80,7 +81,7 @@ class Call:
     def check_budget(self) -> None:
         """Raise ``BudgetError`` unless forward and the optimizer's step fit."""
         if not self._fits_outside_backward():
-            self.accounts.recount(self.route.trace, self._escaped, follows_another=False)
+            self.accounts.recount(self.route, self._escaped, follows_another=False)
             self._restart(0)
 
     def storage_for(self, handle: Handle) -> Storage:
@@ -144,7 +145,7 @@ class Call:
 
         follows_another = site.latest_backward_id == self._backward_id
         site.latest_backward_id = self._backward_id
-        self.accounts.recount(self.route.trace, self._escaped, follows_another)
+        self.accounts.recount(self.route, self._escaped, follows_another)
         self.accounts.teach(self.route)
         if not self._fits_outside_backward():
             self._restart(stage)
@@ -189,7 +190,9 @@ class Call:
             # The next forward will begin while this step's outputs are still held.
             outside = accounts.need_outside_backward(self.route, accounts.outputs_bytes)
             need = max(outside, self.route.backward_need(situation, links))
-            raise site.budget_error(need, len(self.tape.ops))
+            room = need.nbytes - accounts.footprint.base_bytes(self.tape.outside_bytes, True)
+            nbytes = need.nbytes + unsplit_bytes(self.route.choices, room)
+            raise site.budget_error(need._replace(nbytes=nbytes), len(self.tape.ops))
         self._next_stage, self.holdings.intact = 0, True
         return self.program
 

@@ -86,10 +86,12 @@ class Route:
     ) -> SplitChoices | None:
         """Better splits than this route's, if there are any that are worth another first step."""
         self.revisable = False
-        choices, graph = self.choices, self._graph(situation, links)
+        choices, planner = self.choices, Planner(self._graph(situation, links))
         with _collector_paused():
-            target = self._target(Planner(graph), usable_bytes)
-            rows = revised_chunks(graph, choices.splits, target, sum(choices.outputs.values()))
+            target = self._target(planner, usable_bytes)
+            if planner.smallest.price.peak_bytes > target:
+                return None
+            rows = revised_chunks(planner, choices.splits, target, sum(choices.outputs.values()))
         pairs = zip(choices.splits, rows, strict=True)
         if any(new is None or new > _WORTH_RESIZING * old.chunk_rows for old, new in pairs):
             return choices.with_chunks(rows)

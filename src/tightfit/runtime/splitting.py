@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from .. import _torch
 from .._torch import Storage
 from ..graph import Extent, Split, SplitChoices
+from ..record.origin import user_stack_level
 from ..units import format_bytes
 from .accounts import Accounts
 from .footprint import Weights
@@ -16,9 +17,19 @@ _SMALLEST_BYTES = 64 * 1024
 _REGION_COPIES = 12
 """Hardly any region needs more than this many times the tensor that it begins with."""
 _OUTPUT_COPIES = 4
-_INPUT_COPIES = 8
+_SURROUNDING_COPIES = 8
 """Room for the checkpoints and gradients around a region, in the sizes of its inputs."""
-_CHUNK_SHARE = 0.25
+_BLIND_SHARE = 0.25
+"""The part of the room that a chunk takes while the rest of the model is still unknown."""
+
+
+def unsplit_bytes(choices: SplitChoices, room_bytes: int) -> int:
+    """What a first step with this much room may hold beyond one that split as in ``choices``.
+
+    It leaves more regions whole and takes larger chunks, so the search finds another plan.
+    """
+    widest = max((split.extent.widest_bytes for split in choices.splits), default=0)
+    return 2 * min(widest, max(0, room_bytes) // _REGION_COPIES)
 
 
 class Splitting:
@@ -70,16 +81,19 @@ class Splitting:
         elif self.given and sources and not any(sources[0] in s.sources for s in self.given.splits):
             rows = None
         else:
-            spare = self._spare_bytes() - _INPUT_COPIES * extent.input_bytes
-            rows = extent.rows_within(_CHUNK_SHARE * (spare - extent.fixed_bytes))
-            if extent.whole_bytes <= spare or rows == extent.rows:
+            spare = self._spare_bytes() - _SURROUNDING_COPIES * extent.input_bytes
+            rows = extent.rows_within(_BLIND_SHARE * (spare - extent.fixed_bytes))
+            # The caller may keep one more copy of the widest tensor, as of logits.
+            if extent.whole_bytes + extent.widest_bytes <= spare or rows == extent.rows:
                 rows = None
         return rows
 
-    def splits(self, sources: Sequence[int], extent: Extent, chunk_rows: int) -> None:
+    def splits(
+        self, sources: Sequence[int], extent: Extent, chunk_rows: int, repeats: bool
+    ) -> None:
         if self._forward is not None:
             op = len(self._forward[1].tape.ops)
-            self.made.splits.append(Split(tuple(sources), op, extent, chunk_rows))
+            self.made.splits.append(Split(tuple(sources), op, extent, chunk_rows, repeats))
 
     def stays_deferred(self, sources: Sequence[int], nbytes: int, already_split: bool) -> bool:
         if already_split or not sources:
@@ -87,7 +101,9 @@ class Splitting:
         elif self.given:
             stays = sources[0] in self.given.outputs
         else:
-            stays = _OUTPUT_COPIES * nbytes > self._spare_bytes()
+            assert self._forward is not None
+            stepping = nbytes + self._forward[0].footprint.optimizer_step_bytes
+            stays = max(_OUTPUT_COPIES * nbytes, stepping) > self._spare_bytes()
         if stays:
             self.made.outputs.update(dict.fromkeys(sources, 0) | dict.fromkeys(sources[:1], nbytes))
         return stays
@@ -99,7 +115,7 @@ class Splitting:
                 f"{cause}() needs a whole tensor of {format_bytes(nbytes)} that tightfit had left "
                 "uncomputed, which goes over the budget. Reduce or slice the tensor first, or pass "
                 "split=False so that plans count it.",
-                stacklevel=1,
+                stacklevel=user_stack_level(),
             )
 
     def hand_over(self, storage: Storage) -> None:
@@ -125,7 +141,7 @@ class Splitting:
         if self._site.limit.minimal:
             return extent.rows_within(0)
         free = self._freed(extent.chunked_bytes(extent.least_rows))
-        return extent.rows_within(2 * _CHUNK_SHARE * (free - extent.fixed_bytes))
+        return extent.rows_within(2 * _BLIND_SHARE * (free - extent.fixed_bytes))
 
     def _freed(self, nbytes: int) -> float:
         """The free bytes, after dropping stored activations if ``nbytes`` would not fit."""

@@ -60,13 +60,13 @@ class Attention(NamedTuple):
         dtype = autocast_dtype(self.query.device)
         if dtype is None or self.query.dtype is torch.float64:
             return self
-        query, key, value = (_like(tensor, dtype) for tensor in self[:3])
+        query, key, value = (_as_if_cast(tensor, dtype) for tensor in self[:3])
         mask = self.attn_mask
-        mask = mask if mask is None or mask.dtype is torch.bool else _like(mask, dtype)
+        mask = mask if mask is None or mask.dtype is torch.bool else _as_if_cast(mask, dtype)
         return self._replace(query=query, key=key, value=value, attn_mask=mask)
 
 
-def _like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _as_if_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Enough of a cast for choosing a kernel."""
     if tensor.dtype == dtype:
         return tensor

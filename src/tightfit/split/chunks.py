@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import _torch
 from .product import Factor, product, times
 from .region import OWN_ROWS, Apply, Region, Slot, Take, Whole, wide_dtype
+from .whole import gradients_of
 
 Rows = slice | Tensor
 
@@ -53,8 +54,13 @@ def gradients(
     seeds: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
     """The gradient of each input, given those of the outputs."""
-    if torch.is_grad_enabled():
-        return _differentiable_gradients(region, inputs, wanted, seeds)
+    batched = any(seed is not None and not _torch.has_storage(seed) for seed in seeds)
+    if torch.is_grad_enabled() or batched:
+        # A double backward's graph would hold every chunk anyway.
+        every_row = slice(0, region.rows)
+        return gradients_of(
+            lambda views: Pass(region, views, None).forward(every_row), inputs, wanted, seeds
+        )
     with apart(_device_of(region)):
         run = Pass(region, inputs, wanted, values_unread=True)
         for rows in _slices(region, chunk_rows):
@@ -66,24 +72,6 @@ def gradients(
             run.backward([chunk for chunk, _ in pairs], [seed for _, seed in pairs])
             del pairs
         return run.gradients()
-
-
-def _differentiable_gradients(
-    region: Region, inputs: Sequence[Tensor], wanted: Sequence[bool], seeds: Sequence[Tensor | None]
-) -> list[Tensor | None]:
-    """For a double backward, whose graph would hold every chunk anyway."""
-    # Views keep a gradient from also flowing into an input that another was computed from.
-    views = [tensor.view_as(tensor) for tensor in inputs]
-    results = Pass(region, views, None).forward(slice(0, region.rows))
-    pairs = [
-        (result, seed.reshape(result.shape))
-        for result, seed in zip(results, seeds, strict=True)
-        if seed is not None and result.requires_grad
-    ]
-    targets = [view for view, wants in zip(views, wanted, strict=True) if wants]
-    outputs, given = [result for result, _ in pairs], [seed for _, seed in pairs]
-    found = iter(torch.autograd.grad(outputs, targets, given, create_graph=True, allow_unused=True))
-    return [next(found) if wants else None for wants in wanted]
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _torch
 from .nodes import Node, mapped
-from .whole import computed
+from .whole import computed, gradients_of
 
 
 class Deferred(Tensor):
@@ -99,13 +99,13 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        node, needed = ctx.expression, ctx.needs_input_grad[1:]
-        again = torch.is_grad_enabled()
-        with torch.enable_grad(), _torch.only_saved_tensor_hooks(None):
-            # Views keep a gradient from also flowing into a leaf that another was computed from.
-            views = {leaf: leaf.read().view_as(leaf.tensor) for leaf in node.leaves}
-            *_, (_, value) = computed([node], {}, views.__getitem__)
-        targets = [view for view, wants in zip(views.values(), needed, strict=True) if wants]
-        found = torch.autograd.grad(value, targets, gradient, create_graph=again, allow_unused=True)
-        remaining = iter(found)
-        return None, *(next(remaining) if wants else None for wants in needed)
+        node = ctx.expression
+
+        def compute(views: list[Tensor]) -> list[Tensor]:
+            read = dict(zip(node.leaves, views, strict=True)).__getitem__
+            *_, (_, value) = computed([node], {}, read)
+            return [value]
+
+        inputs = [leaf.read() for leaf in node.leaves]
+        with _torch.only_saved_tensor_hooks(None):
+            return None, *gradients_of(compute, inputs, ctx.needs_input_grad[1:], [gradient])

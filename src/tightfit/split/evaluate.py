@@ -35,8 +35,6 @@ class Job(NamedTuple):
 
 def evaluate(job: Job, inputs: Sequence[Tensor], at_once: bool) -> tuple[Tensor, ...]:
     """The region's outputs. With ``at_once``, the first is a scalar that will get a gradient."""
-    # Without the loss scale, which only backward knows, float16 gradients would underflow.
-    at_once = at_once and torch.float16 not in job.region.dtypes
     wanted = [at_once and tensor.requires_grad for tensor in inputs]
     results: tuple[Tensor, ...] = _Split.apply(job, wanted, *inputs)  # type: ignore[no-untyped-call]
     return results

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from .. import _torch
 from .._torch import Storage
-from ..record.weights import sample_of
+from ..record.tensors import View, extent
 
 _COPY_BYTES = 64 * 1024
+_DIGEST_BLOCKS = 61
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 _live: "weakref.WeakSet[Leaf]" = weakref.WeakSet()
 
@@ -18,8 +20,8 @@ _live: "weakref.WeakSet[Leaf]" = weakref.WeakSet()
 class Leaf:
     """A write that we see coming gets a copy made first. Any other makes reading an error."""
 
-    __slots__ = ("__weakref__", "_sample", "_state", "tensor")
-    _sample: Tensor | None
+    __slots__ = ("__weakref__", "_digest", "_state", "tensor")
+    _digest: Tensor | None
 
     def __init__(self, tensor: Tensor) -> None:
         self._adopt(tensor)
@@ -50,12 +52,11 @@ class Leaf:
     def guard(self) -> None:
         """From here on nobody watches the writes, and some do not count as a version."""
         tensor = self.tensor
-        if self._sample is not None or not self._unchanged():
+        if self._digest is not None or not self._unchanged():
             return
-        with _torch.unrecorded():
-            self._sample = sample_of(tensor.untyped_storage()).clone()
         if tensor.nbytes <= _COPY_BYTES and not tensor.requires_grad:
             self.copy()
+        self._digest = _digest_of(self.tensor)
 
     def copy(self, of: Tensor | None = None) -> None:
         """Go on with a copy. It is differentiable, so gradients still reach the original."""
@@ -66,15 +67,23 @@ class Leaf:
     def _adopt(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self._state = _state_of(tensor)
-        self._sample = None
+        self._digest = None
 
     def _unchanged(self) -> bool:
         if _state_of(self.tensor) != self._state:
             return False
-        if self._sample is None:
-            return True
-        with _torch.unrecorded():
-            return torch.equal(sample_of(self.tensor.untyped_storage()), self._sample)
+        return self._digest is None or torch.equal(_digest_of(self.tensor), self._digest)
+
+
+def _digest_of(tensor: Tensor) -> Tensor:
+    """Sums over every byte, block by block. It costs one read, and allocates next to nothing."""
+    reach, word = extent(tensor), _WORDS.get(tensor.itemsize, torch.int64)
+    start, count = reach.start // word.itemsize, len(reach) // word.itemsize
+    with _torch.unrecorded(), _torch.without_function_modes():
+        words = View(word, start, (count,), (1,), False, False).on(tensor.untyped_storage())
+        rest = count % _DIGEST_BLOCKS
+        blocks = words[rest:].view(_DIGEST_BLOCKS, count // _DIGEST_BLOCKS)
+        return torch.cat([words[:rest], blocks.sum(1, dtype=word)])
 
 
 def _state_of(tensor: Tensor) -> object:

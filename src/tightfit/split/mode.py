@@ -17,7 +17,7 @@ from .deferred import Deferred, wrap, wrappers_of
 from .extend import require
 from .leaves import copy_before_write
 from .nodes import Node, UnsupportedError, ancestors, autocast_dtype
-from .resolve import in_chunks, make_whole, realise, sized, sources_of
+from .resolve import chunked, make_whole, realise, sized, sources_of
 from .rules_matmul import MATMULS, factors_of, matmul, weight_of, widened_elements
 from .scope import Policy, Scope
 from .tied import Ties
@@ -89,7 +89,7 @@ class Splitter(TorchFunctionMode):
             alias = weight if factors.left is weight else self._ties.take(weight)
             args = tuple(alias if argument is weight else argument for argument in args)
         if elements := widened_elements(factors):
-            _make_real(args, "matmul")
+            _realise_all(args, "matmul")
             itemsize = (autocast_dtype(self._device) or factors.left.dtype).itemsize
             if self._wants(elements * itemsize, factors[:3]):
                 with suppress(UnsupportedError), _torch.without_function_modes():
@@ -99,7 +99,7 @@ class Splitter(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _attention(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        _make_real([*args, *kwargs.values()], "attention")
+        _realise_all([*args, *kwargs.values()], "attention")
         given = Attention(*args, **kwargs)
         require(all(t is None or is_plain(t) for t in given[:4]) and given.is_regular())
         require(given.query.is_floating_point() and given.is_unfused())
@@ -111,7 +111,7 @@ class Splitter(TorchFunctionMode):
             chunk_rows = self._scope.policy.chunk_rows([self._source], extent)
             require(chunk_rows)
             node = self._begin(attention_node(call, given, for_real=True))
-            results = in_chunks([node], chunk_rows=chunk_rows)
+            results = chunked([node], chunk_rows=chunk_rows)
             assert results is not None
             return results[0].view(*given.query.shape[:-1], -1)
 
@@ -164,7 +164,7 @@ class Splitter(TorchFunctionMode):
         return sum(nbytes for storage, nbytes in sizes.items() if id(storage) in self._weights)
 
 
-def _make_real(arguments: Sequence[Any], cause: str) -> None:
+def _realise_all(arguments: Sequence[Any], cause: str) -> None:
     for argument in arguments:
         if isinstance(argument, Deferred):
             with _torch.without_function_modes():

@@ -36,9 +36,19 @@ def mapped(change: Callable[[Any], Any], item: Any) -> Any:
 
 
 def flattened(item: Any) -> list[Any]:
+    """Each thing that ``mapped`` would change."""
     found: list[Any] = []
     mapped(found.append, item)
     return found
+
+
+def reachable(item: Any) -> list[Any]:
+    """Each thing in which torch looks for tensors, named tuples and slices included."""
+    if isinstance(item, tuple | list):
+        return [part for inner in item for part in reachable(inner)]
+    if isinstance(item, dict):
+        return reachable(list(item.values()))
+    return [item.start, item.stop, item.step] if isinstance(item, slice) else [item]
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

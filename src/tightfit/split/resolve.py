@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..graph import Extent
+from .bypassed import Bypassed
 from .deferred import become, wrappers_of
 from .evaluate import Job, evaluate
 from .nodes import Node, ancestors, closure
@@ -24,7 +25,7 @@ def sized(nodes: Sequence[Node], total: Node | None = None) -> Extent:
     return extent_of(*build(nodes, total))
 
 
-def in_chunks(
+def chunked(
     nodes: Sequence[Node], total: Node | None = None, chunk_rows: int | None = None
 ) -> list[Tensor] | None:
     """The sum of ``total``, if any, and the nodes' values. None if the policy wants them whole."""
@@ -36,12 +37,14 @@ def in_chunks(
     chunk_rows = chunk_rows or scope.policy.chunk_rows(sources, extent)
     if chunk_rows is None:
         return None
-    scope.policy.splits(sources, extent, chunk_rows)
     differentiable = any(node.requires_grad for node in ends)
-    for member in members:
+    # Without the loss scale, which only backward knows, float16 gradients would underflow.
+    at_once = total is not None and total.requires_grad and torch.float16 not in region.dtypes
+    scope.policy.splits(sources, extent, chunk_rows, repeats=differentiable and not at_once)
+    between = [*filter(None, [total]), *(parent for node in nodes for parent in node.parents)]
+    for member in ancestors(between):
         member.bypassed |= differentiable
     with scope.as_in_forward(), torch.set_grad_enabled(differentiable):
-        at_once = total is not None and total.requires_grad
         results = list(evaluate(Job(region, extent, chunk_rows, scope), inputs, at_once))
         for at, node in enumerate(ends):
             if node is not total and not node.shape:
@@ -57,7 +60,7 @@ def total_of(total: Node) -> Tensor | None:
     waists = _waists_for(family)
     if any(waist.rows != total.rows for waist in waists):
         family, waists = [], []
-    results = in_chunks(waists, total)
+    results = chunked(waists, total)
     if results:
         _make_real(family, dict(zip(waists, results[1:], strict=True)))
     return results[0] if results else None
@@ -68,7 +71,7 @@ def realise(node: Node, cause: str) -> None:
     if node.narrow:
         family = _narrow_family(node)
         waists = _waists_for(family)
-        results = in_chunks(waists) if len({waist.rows for waist in waists}) == 1 else None
+        results = chunked(waists) if len({waist.rows for waist in waists}) == 1 else None
         if results:
             _make_real(family, dict(zip(waists, results, strict=True)))
             return
@@ -108,7 +111,11 @@ def _make_real(family: Sequence[Node], known: Mapping[Node, Tensor]) -> None:
         wrappers = alive.get(node, [])
         for other in wrappers[1:]:
             become(other, value.view_as(value) if other.requires_grad else value.detach())
-        return become(wrappers[0], value) if wrappers else value
+        value = become(wrappers[0], value) if wrappers else value
+        for wrapper in wrappers:
+            if node.bypassed and wrapper.requires_grad:
+                wrapper.__class__ = Bypassed  # type: ignore[assignment]
+        return value
 
     if alive:
         with family[0].scope.as_in_forward():

@@ -101,9 +101,16 @@ def _dims_taken(part: Any) -> int:
     return part is not None and part is not Ellipsis
 
 
+def _as_tensor(part: Any, node: Node) -> Any:
+    if type(part) is list and part and all(type(item) is int for item in part):
+        return Leaf(torch.tensor(part, device=node.whole.device))
+    return part
+
+
 def _cut_key(node: Node, key: Any) -> tuple[list[Any], list[Any]]:
     """The parts of an index that act on the lead, and those that act on the trail."""
     parts: list[Any] = list(key) if type(key) is tuple else [key]
+    parts = [_as_tensor(part, node) for part in parts]
     require(all(type(part) in (int, slice, Leaf, type(None), type(...)) for part in parts))
     ends = [end for p in parts if isinstance(p, slice) for end in (p.start, p.stop, p.step)]
     require(all(end is None or isinstance(end, int) for end in ends))
@@ -139,7 +146,7 @@ def index(call: Call) -> Node:
     lead = node.lead if numbers is None else tuple(numbers.shape)
     require(math.prod(lead))
     rows = None if numbers is None else Leaf(numbers)
-    if any(isinstance(part, Leaf) for part in back):
+    if advanced and any(isinstance(part, Leaf) for part in back):
         # Such as logits[arange(n), labels].
         require(lead and len(back) == len(node.trail) == 1 and _dims_taken(back[0]) == 1)
         require(all(isinstance(part, Leaf) for part in front) and back[0].shape == lead)
@@ -150,9 +157,10 @@ def index(call: Call) -> Node:
         return Node(call, call.to(_one_per_row, node, columns), lead, (), node.dtype, rows)
     # Beside a tensor, an int counts as one too, and may move dimensions to the front.
     require(not (advanced and any(isinstance(part, int) for part in back)))
+    require(sum(isinstance(part, Leaf) for part in back) <= 1)
     chunk = call.to(_within_rows, node, len(node.lead), back)
     whole_trail = all(part == slice(None) for part in back)
     dense = node.dense and whole_trail and (advanced or whole_lead)
-    view = not any(isinstance(part, Leaf) and part.shape for part in front)
+    view = not any(isinstance(part, Leaf) and part.shape for part in (*front, *back))
     result: Node = extended(call, chunk, lead, index=rows, view=view, dense=dense)
     return result

@@ -23,7 +23,9 @@ class Policy(Protocol):
     def chunk_rows(self, sources: Sequence[int], extent: Extent) -> int | None:
         """The rows in a chunk, or None to run the region as the user wrote it."""
 
-    def splits(self, sources: Sequence[int], extent: Extent, chunk_rows: int) -> None:
+    def splits(
+        self, sources: Sequence[int], extent: Extent, chunk_rows: int, repeats: bool
+    ) -> None:
         """The region is about to run in chunks."""
 
     def stays_deferred(self, sources: Sequence[int], nbytes: int, already_split: bool) -> bool:

@@ -41,17 +41,14 @@ def _extent_of(region: Region, inputs: Sequence[Tensor]) -> Extent:
         t.numel() * wide_dtype(t.dtype).itemsize for t in inputs if t.requires_grad
     )
     # Outside full precision, a weight also has a cast, a chunk's gradient, or a rounded total.
-    exact = all(t.dtype == wide_dtype(t.dtype) for t in wholes) and all(
-        call.func is product or not any(t.requires_grad for t in wholes if t.ndim > 1)
-        for call in calls
-        if call.func is torch.conv2d
-    )
+    exact = all(t.dtype == wide_dtype(t.dtype) for t in wholes)
     spare_bytes = 0 if exact and not any(call.autocast for call in calls) else weight_bytes
     fixed_bytes = gradient_bytes + spare_bytes
 
     # Backward holds what was saved, and a node's incoming and outgoing gradient.
     widest = region.widest_row_bytes
-    row_bytes = max(_saved_row_bytes(region, inputs) + 2 * widest, 3 * widest)
+    saved = _saved_row_bytes(region, inputs)
+    row_bytes = max(saved, widest) + 2 * widest
     row_bytes += 2 * sum(
         math.prod(step.trail) * inputs[step.input].itemsize
         for step in region.steps
@@ -66,6 +63,7 @@ def _extent_of(region: Region, inputs: Sequence[Tensor]) -> Extent:
         region.rows,
         min(least_rows, region.rows),
         row_bytes,
+        saved,
         widest,
         fixed_bytes,
         sum(tensor.nbytes for tensor in by_row if tensor.is_floating_point()),

@@ -1,5 +1,6 @@
 """What a torch function does with a deferred tensor: extend it, reduce it, or make it real."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -12,14 +13,24 @@ from .. import _torch
 from ..record.operators import names
 from ..record.tensors import is_plain
 from . import dropout, rules_along, rules_loss, rules_matmul  # noqa: F401  They register rules.
+from .bypassed import observed_by, refuse
 from .deferred import Deferred, become, node_of, wrap, wrappers_of
 from .extend import RULES, End, require
 from .leaves import Leaf
-from .nodes import Call, Node, UnsupportedError, autocast_dtype, flattened, mapped
-from .resolve import in_chunks, make_whole, realise, total_of
+from .nodes import Call, Node, UnsupportedError, autocast_dtype, flattened, mapped, reachable
+from .resolve import chunked, make_whole, realise, total_of
 from .rules_elementwise import IN_PLACE
 
 _DEEPEST = 64
+_NUMPY_NAMES = {
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "x": "input",
+    "a": "input",
+    "x1": "input",
+    "x2": "other",
+}
+"""Torch's built-in functions take these too, and rules know only the usual names."""
 _METADATA = names("""
     shape size dim ndim ndimension numel nelement __len__ dtype device layout itemsize nbytes
     element_size is_floating_point is_complex is_signed is_cuda is_cpu is_meta is_mps is_xpu is_xla
@@ -69,6 +80,8 @@ def call_of(func: Any, args: Any, kwargs: dict[str, Any], device: torch.device) 
         require(is_plain(item) and (item.device == device or not item.ndim))
         return Leaf(item)
 
+    if not inspect.isfunction(func):
+        kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
     described = mapped(describe, tuple(args)), mapped(describe, kwargs)
     return Call(func, *described, device, torch.is_grad_enabled(), autocast_dtype(device))
 
@@ -83,24 +96,32 @@ def use(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return func(*args, **kwargs)
         if name in _LIKE or (name in _AS and not isinstance(args[0], Deferred)):
             return func(*mapped(_stand_in, args), **mapped(_stand_in, kwargs))
-        _check_observers(name, args, kwargs)
+        if func is torch.broadcast_tensors:
+            shape = torch.broadcast_shapes(*(tensor.shape for tensor in args))
+            if all(wrapper.shape == shape for wrapper in deferred):
+                return tuple(t if t.shape == shape else t.expand(shape) for t in args)
+        if any(w.node.bypassed for w in _deferred_among(observed_by(name, args, kwargs))):
+            refuse()
         rule = Tensor.detach if name == "data" else func
         if rule in RULES and "out" not in kwargs and deferred[0].node.scope.in_force():
             with suppress(UnsupportedError):
                 return _by_rule(rule, args, kwargs, deferred)
+    return _on_real_tensors(func, args, kwargs, deferred)
+
+
+def _on_real_tensors(func: Any, args: Any, kwargs: dict[str, Any], deferred: list[Deferred]) -> Any:
+    name = name_of(func)
+    with _torch.without_function_modes():
         exposing = name in _EXPOSING or bool(written_by(func, args, kwargs))
         parts = {} if exposing else _small_parts(_deferred_among(deferred))
         for wrapper in deferred:
             if isinstance(wrapper, Deferred) and id(wrapper) not in parts:
                 realise(node_of(wrapper), name)
     if parts:
-        result = func(
-            *(given := mapped(lambda i: parts.get(id(i), i), (args, kwargs)))[0], **given[1]
-        )
+        given, named = mapped(lambda item: parts.get(id(item), item), (args, kwargs))
+        result = func(*given, **named)
         storages = [part.untyped_storage() for part in parts.values()]
-        tensors = [
-            item for item in _unpacked(result) if isinstance(item, Tensor) and is_plain(item)
-        ]
+        tensors = [t for t in reachable(result) if isinstance(t, Tensor) and is_plain(t)]
         if not any(tensor.untyped_storage() is s for tensor in tensors for s in storages):
             return result
         # A view has to write through to the whole tensor.
@@ -112,16 +133,8 @@ def use(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 Deferred.use = staticmethod(use)
 
 
-def _unpacked(item: Any) -> list[Any]:
-    if isinstance(item, tuple | list):
-        return [part for inner in item for part in _unpacked(inner)]
-    if isinstance(item, dict):
-        return _unpacked(list(item.values()))
-    return [item.start, item.stop, item.step] if isinstance(item, slice) else [item]
-
-
 def _deferred_among(item: Any) -> list[Deferred]:
-    return [part for part in _unpacked(item) if isinstance(part, Deferred)]
+    return [part for part in reachable(item) if isinstance(part, Deferred)]
 
 
 def _stand_in(item: Any) -> Any:
@@ -130,28 +143,15 @@ def _stand_in(item: Any) -> Any:
     return torch.empty((), dtype=item.dtype, device=item.device).expand(item.shape)
 
 
-def _check_observers(name: str, args: Any, kwargs: dict[str, Any]) -> None:
-    observed = {
-        "retain_grad": args[:1],
-        "register_hook": args[:1],
-        "grad": args[1:2],
-        "backward": kwargs.get("inputs"),
-    }
-    if any(wrapper.node.bypassed for wrapper in _deferred_among(observed.get(name))):
-        raise RuntimeError(
-            "The loss was computed from this tensor in chunks, so its whole gradient never exists. "
-            "Ask for it before computing the loss, raise the budget, or pass split=False."
-        )
-
-
 def _small_parts(deferred: list[Deferred]) -> dict[int, Tensor]:
     """The values of those that are a small part of something large, such as the last token's."""
     parts = {}
     for wrapper in deferred:
         node = node_of(wrapper)
         small = 4 * node.rows * node.row_bytes <= node.peak_bytes and not node.narrow
-        if small and node.chunk and node.scope.in_force() and (values := in_chunks([node])):
+        if small and node.chunk and node.scope.in_force() and (values := chunked([node])):
             parts[id(wrapper)] = values[0]
+            node.bypassed |= node.requires_grad
     return parts
 
 
@@ -184,7 +184,7 @@ def _like(result: Node | tuple[Node, ...], tensors: Any) -> Any:
 
 
 def _ended(end: End, call: Call) -> Any:
-    values: Any = [total_of(end.total)] if end.total else in_chunks(end.nodes)
+    values: Any = [total_of(end.total)] if end.total else chunked(end.nodes)
     if values is None or values[0] is None:
         make_whole([item for item in call.items() if isinstance(item, Node)], name_of(call.func))
         raise UnsupportedError

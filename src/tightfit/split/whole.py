@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .leaves import Leaf
@@ -50,3 +51,28 @@ def computed(
         if uses[node]:
             values[node] = value
         yield node, value
+
+
+def gradients_of(
+    compute: Callable[[list[Tensor]], Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    wanted: Sequence[bool],
+    seeds: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """Differentiate ``compute`` from inside a backward, which may itself be building a graph."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep a gradient from also flowing into an input that another was computed from.
+        views = [tensor.view_as(tensor) for tensor in inputs]
+        results = compute(views)
+    pairs = [
+        (result, seed.reshape(result.shape))
+        for result, seed in zip(results, seeds, strict=True)
+        if seed is not None and result.requires_grad
+    ]
+    targets = [view for view, wants in zip(views, wanted, strict=True) if wants]
+    outputs, given = [result for result, _ in pairs], [seed for _, seed in pairs]
+    found = iter(
+        torch.autograd.grad(outputs, targets, given, create_graph=again, allow_unused=True)
+    )
+    return [next(found) if wants else None for wants in wanted]
