@@ -1,6 +1,7 @@
 """Heads, losses, MLPs and attention in chunks: the same results, without the whole tensor."""
 
 import copy
+import itertools
 import random
 from contextlib import suppress
 
@@ -28,6 +29,7 @@ from language import (
     cross_entropy,
     with_loss,
 )
+from tightfit.split.rows import RowReader
 
 
 @pytest.fixture(autouse=True)
@@ -320,3 +322,15 @@ def test_every_step_of_other_architectures_holds_any_budget_from_the_minimum_up(
     for _ in range(4):
         model.zero_grad()
         assert allocator_peak(model, step) <= budget
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_run_of_rows_of_any_layout(seed):
+    choose = random.Random(seed)
+    dims = choose.randint(1, 3)
+    tensor = torch.randn([choose.randint(1, 4) for _ in range(dims + 1)])
+    tensor = tensor.permute(choose.sample(range(dims + 1), dims + 1))
+    flat, reader = tensor.flatten(0, dims - 1), RowReader(tensor, dims)
+    for start, stop in itertools.combinations_with_replacement(range(len(flat) + 1), 2):
+        assert torch.equal(reader[start:stop], flat[start:stop])
+    assert torch.equal(reader[numbers := torch.randperm(len(flat))], flat[numbers])

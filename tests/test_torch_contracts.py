@@ -122,7 +122,6 @@ def test_attention_on_a_cpu_is_fused_unless_it_has_dropout():
     for p in (0.0, 0.1):
         given = query, query, query, None, p, False
         assert _torch.attention_is_unfused(*given, scale=None, enable_gqa=False) == bool(p)
-    assert not _torch.safe_softmax(torch.full((2,), -torch.inf), 0).any()
 
 
 def test_the_allocation_log_sees_inside_kernels():

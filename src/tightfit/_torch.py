@@ -212,10 +212,6 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-safe_softmax: Callable[[torch.Tensor, int], torch.Tensor] = torch._safe_softmax
-"""What unfused attention uses. It gives zeros for a row that is masked throughout."""
-
-
 def attention_is_unfused(*args: Any, scale: float | None, enable_gqa: bool) -> bool:
     choice = torch._fused_sdp_choice(*args, scale=scale, enable_gqa=enable_gqa)
     return bool(choice == torch.nn.attention.SDPBackend.MATH.value)

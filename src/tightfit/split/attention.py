@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .dropout import draw_mask, drop
+from .dropout import draw_mask
 from .extend import aligned, require
 from .leaves import Leaf
 from .nodes import ByRow, Call, Node, autocast_dtype
+from .product import UNREAD, batched_product
 from .region import wide_dtype
 
 
@@ -84,21 +85,27 @@ def _attend(
     is_causal: bool,
     scale: float,
     dtype: torch.dtype,
+    unread: object,
 ) -> Tensor:
+    """Whatever can be is done to the small tensors, since each pass over the scores counts."""
     query, key, value = (t.to(dtype).to(wide_dtype(dtype)) for t in (query, key, value))
     scores = (query * scale) @ key.mT
+    hidden = None
     if is_causal:
-        mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
-    if mask is not None and mask.dtype is torch.bool:
-        scores = scores.masked_fill_(~mask, -math.inf)
+        scores = scores.add_(scores.new_full(scores.shape[-2:], -math.inf).triu_(1))
     elif mask is not None:
-        scores = scores.add_(mask)
-    # A mask may hide a whole row, which then gets zeros.
-    weights = scores.softmax(-1) if mask is None or is_causal else _torch.safe_softmax(scores, -1)
+        scores = scores.add_(
+            torch.where(mask, 0.0, -math.inf) if mask.dtype is torch.bool else mask
+        )
+        # A query that may see nothing gets zeros, where softmax would give NaN.
+        hidden = scores.detach().amax(-1, keepdim=True) == -math.inf
+        scores.detach()[..., :1].masked_fill_(hidden, 0)
+    weights = scores.softmax(-1)
     del scores
     if kept is not None:
-        weights = drop(weights, kept, p)
-    return (weights @ value).to(dtype)
+        weights, value = weights * kept.view(torch.uint8), value / (1 - p)
+    result = batched_product(weights, value, unread)
+    return (result if hidden is None else result.masked_fill(hidden, 0)).to(dtype)
 
 
 def attention_node(call: Call, given: Attention, for_real: bool) -> Node:
@@ -135,7 +142,12 @@ def attention_node(call: Call, given: Attention, for_real: bool) -> Node:
     scale = query.shape[-1] ** -0.5 if given.scale is None else given.scale
     operands = [by_row(tensor) for tensor in (query, key, value, mask, kept)]
     chunk = Call(
-        _attend, (*operands, p, given.is_causal, scale, dtype), {}, call.device, call.grad, None
+        _attend,
+        (*operands, p, given.is_causal, scale, dtype, UNREAD),
+        {},
+        call.device,
+        call.grad,
+        None,
     )
     inner_row_bytes = math.prod(shape[-2:]) * wide_dtype(dtype).itemsize
     trail = (shape[-2], value.shape[-1])

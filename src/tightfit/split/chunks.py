@@ -4,18 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _torch
-from .product import Factor, product, times
+from .product import UNREAD, Factor, product, times
 from .region import OWN_ROWS, Apply, Region, Slot, Take, Whole, wide_dtype
+from .rows import RowReader, Rows, coordinates
 from .whole import gradients_of
-
-Rows = slice | Tensor
 
 
 def values(
@@ -63,14 +61,19 @@ def gradients(
         )
     with apart(_device_of(region)):
         run = Pass(region, inputs, wanted, values_unread=True)
+        given = {
+            at: RowReader(seed, _lead_dims(seed.shape, region.rows)) if seed.ndim else seed
+            for at, seed in enumerate(seeds)
+            if seed is not None
+        }
         for rows in _slices(region, chunk_rows):
-            pairs = [
-                (chunk, _rows_of(seed, region.rows, chunk.shape[1:], rows) if chunk.ndim else seed)
-                for chunk, seed in zip(run.forward(rows), seeds, strict=True)
-                if seed is not None
+            chunks = run.forward(rows)
+            parts = [
+                seed if isinstance(seed, Tensor) else seed[rows].reshape(chunks[at].shape)
+                for at, seed in given.items()
             ]
-            run.backward([chunk for chunk, _ in pairs], [seed for _, seed in pairs])
-            del pairs
+            run.backward([chunks[at] for at in given], parts)
+            del chunks, parts
         return run.gradients()
 
 
@@ -86,6 +89,10 @@ def apart(device: torch.device) -> Iterator[None]:
         yield
 
 
+def _lead_dims(shape: Sequence[int], rows: int) -> int:
+    return next(dims for dims in range(1, len(shape) + 1) if math.prod(shape[:dims]) == rows)
+
+
 def _device_of(region: Region) -> torch.device:
     return next(step.call.device for step in region.steps if isinstance(step, Apply))
 
@@ -94,24 +101,6 @@ def _slices(region: Region, chunk_rows: int) -> list[slice]:
     """Chunks of even size, since a short last one wastes a pass over the weights."""
     size = math.ceil(region.rows / math.ceil(region.rows / chunk_rows))
     return [slice(at, min(at + size, region.rows)) for at in range(0, region.rows, size)]
-
-
-def _numbers(rows: Rows, device: torch.device) -> Tensor:
-    return torch.arange(rows.start, rows.stop, device=device) if isinstance(rows, slice) else rows
-
-
-def _coordinates(numbers: Tensor, lead: Sequence[int]) -> tuple[Tensor, ...]:
-    return tuple(numbers // math.prod(lead[at + 1 :]) % size for at, size in enumerate(lead))
-
-
-def _rows_of(tensor: Tensor, count: int, trail: Sequence[int], rows: Rows) -> Tensor:
-    """Some rows of a tensor with any strides, without a copy of the others."""
-    try:
-        return tensor.view(count, *trail)[rows]
-    except RuntimeError:
-        dims = next(n for n in range(tensor.ndim + 1) if math.prod(tensor.shape[:n]) == count)
-        chosen = tensor[_coordinates(_numbers(rows, tensor.device), tensor.shape[:dims])]
-        return chosen.reshape(len(chosen), *trail)
 
 
 class Pass:
@@ -132,6 +121,7 @@ class Pass:
         self._anchor = torch.empty(0, device=_device_of(region), requires_grad=True)
         self._factors: dict[int, Factor] = {}
         self._wholes: dict[int, Tensor] = {}
+        self._readers: dict[Take, RowReader] = {}
         self._taken: list[tuple[Take, Rows, Tensor]] = []
         self._sums: dict[int, Tensor] = {}
         takes = [step for step in region.steps if isinstance(step, Take)]
@@ -194,6 +184,8 @@ class Pass:
             if isinstance(item, Slot):
                 chunk = slots[item.step]
                 return chunk.view(len(chunk), *[1] * (item.lead_dims - 1), *chunk.shape[1:])
+            if item is UNREAD:
+                return number == self._unread
             return self._whole(item.input) if isinstance(item, Whole) else item
 
         call = step.call
@@ -201,9 +193,9 @@ class Pass:
             rows, (weight,), bias, transposed = call.args
             if weight not in self._factors:
                 self._factors[weight] = Factor(self._inputs[weight], self._wanted[weight])
-            unread = number == self._unread
-            func = partial(times, anchor=self._anchor, unread=unread)
-            call = call.to(func, rows, self._factors[weight], bias, transposed)
+            call = call.to(
+                times, rows, self._factors[weight], bias, transposed, self._anchor, UNREAD
+            )
         return call.picked(call.run(resolve, self._grad))
 
     def _whole(self, number: int) -> Tensor:
@@ -215,12 +207,10 @@ class Pass:
         return self._wholes[number]
 
     def _take(self, take: Take, rows: Rows) -> Tensor:
-        tensor, own = self._inputs[take.input], _own_lead(take)
-        if own != take.lead:
-            at = _coordinates(_numbers(rows, tensor.device), take.lead)
-            parts = (at[d] * math.prod(own[d + 1 :]) for d, size in enumerate(own) if size > 1)
-            rows = sum(parts, torch.zeros_like(at[0]))
-        chunk = _rows_of(tensor, math.prod(own), take.trail, rows)
+        if take not in self._readers:
+            spread = self._inputs[take.input].reshape(take.shape).expand(*take.lead, *take.trail)
+            self._readers[take] = RowReader(spread, len(take.lead))
+        chunk = self._readers[take][rows]
         if self._wanted[take.input]:
             chunk = chunk.detach().requires_grad_()
             self._taken.append((take, rows, chunk))
@@ -236,7 +226,12 @@ class Pass:
         return self._sums[number]
 
     def _add_rows(self, take: Take, rows: Rows, gradient: Tensor) -> None:
-        total = self._sum_for(take.input).view(math.prod(_own_lead(take)), *take.trail)
+        own = _own_lead(take)
+        total = self._sum_for(take.input).view(math.prod(own), *take.trail)
+        if own != take.lead:
+            at = coordinates(rows, take.lead, total.device)
+            parts = (at[d] * math.prod(own[d + 1 :]) for d, size in enumerate(own) if size > 1)
+            rows = sum(parts, torch.zeros_like(at[0]))
         if take.input in self._written_once:
             total[rows] = gradient
         elif isinstance(rows, slice):

@@ -61,7 +61,7 @@ def _draw(shape: list[int], p: float, dtype: torch.dtype, device: torch.device) 
 draw_mask = Routine("draw_mask", _draw, random=True)
 
 
-def drop(tensor: Tensor, mask: Tensor, p: float) -> Tensor:
+def _drop(tensor: Tensor, mask: Tensor, p: float) -> Tensor:
     """The arithmetic of eager's dropout on this device, bit for bit."""
     if tensor.device.type == "cuda":
         dropped: Tensor = torch.ops.aten.native_dropout_backward(tensor, mask, 1 / (1 - p))
@@ -79,7 +79,7 @@ def _dropout(call: Call) -> Node:
     require(0 < p < 1 and node.dense and node.dtype.is_floating_point)
     with _torch.without_function_modes():
         mask = draw_mask(list(node.shape), p, node.dtype, call.device)
-    dropped: Node = row_by_row(call.to(drop, node, Leaf(mask), p), dense=True)
+    dropped: Node = row_by_row(call.to(_drop, node, Leaf(mask), p), dense=True)
     return dropped
 
 

@@ -1,6 +1,7 @@
-"""A chunk times a weight matrix, with the weight's gradient added up in place.
+"""The matmuls of a chunk, without the work that plain autograd would waste on them.
 
-Plain autograd would make a weight-sized gradient for every chunk, and then add it.
+A weight's gradient is added up in place, and not made anew for every chunk. A region's last
+matmul is not computed when backward runs the region again, since only its gradients are wanted.
 """
 
 from typing import Any
@@ -8,7 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .nodes import autocast_dtype
 from .region import wide_dtype
+
+
+class _Unread:
+    def __bool__(self) -> bool:
+        return False
+
+
+UNREAD = _Unread()
+"""An argument that a pass replaces with whether it has no use for the step's values."""
 
 
 def product(rows: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
@@ -49,14 +60,37 @@ def times(
     unread: bool,
 ) -> Tensor:
     """``anchor`` makes autograd visit the product. With ``unread``, only gradients are wanted."""
-    device = rows.device.type
-    if torch.is_autocast_enabled(device) and rows.dtype != torch.float64:
-        rows = rows.to(torch.get_autocast_dtype(device))
+    rows = _autocast(rows)
     bias = None if bias is None else bias.to(rows.dtype)
     wanted = anchor if factor.wants_gradient else None
     given = rows.flatten(0, -2), bias, wanted, factor, transposed, unread
     result: Tensor = _Product.apply(*given)  # type: ignore[no-untyped-call]
     return result
+
+
+def batched_product(left: Tensor, right: Tensor, unread: object) -> Tensor:
+    if not unread:
+        return left @ right
+    result: Tensor = _UnreadProduct.apply(_autocast(left), _autocast(right))  # type: ignore[no-untyped-call]
+    return result
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    dtype = None if tensor.dtype is torch.float64 else autocast_dtype(tensor.device)
+    return tensor.to(dtype or tensor.dtype)
+
+
+class _UnreadProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right)
+        return left.new_empty(()).expand(*left.shape[:-1], right.shape[-1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        left, right = ctx.saved_tensors
+        for_left = gradient @ right.mT if ctx.needs_input_grad[0] else None
+        return for_left, left.mT @ gradient if ctx.needs_input_grad[1] else None
 
 
 class _Product(torch.autograd.Function):

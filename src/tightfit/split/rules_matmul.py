@@ -10,7 +10,7 @@ from torch import Tensor
 from .extend import RULES, End, aligned, extended, functions, require
 from .leaves import Leaf
 from .nodes import Call, Node
-from .product import product
+from .product import UNREAD, batched_product, product
 
 _WIDENING = 1.5
 
@@ -88,7 +88,10 @@ def _by_batch(call: Call, factors: Factors) -> Node:
     left, right = factors.left.shape, factors.right.shape
     require(len(left) == len(right) and not factors.transposed and factors.bias is None)
     lead = tuple(map(max, left[:-2], right[:-2]))
-    chunk = call.mapped(lambda item: aligned(item, lead, len(left)))
+    chunk = call
+    if len(call.items()) == 2 and len(call.args) == 2:
+        chunk = call.to(batched_product, *call.args, UNREAD)
+    chunk = chunk.mapped(lambda item: aligned(item, lead, len(left)))
     node: Node = extended(call, chunk, lead, dense=True)
     return node
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from bisect import insort
 from collections.abc import Callable
 from functools import cached_property
+from statistics import median
 
 import torch
 
@@ -15,7 +16,7 @@ from ..units import format_bytes
 
 PAGE_BYTES = 4096
 _PROBE_BYTES = 4 * 2**20
-_PROBE_COPIES = 4
+_PROBE_COPIES = 7
 
 
 class Parcel(ABC):
@@ -115,15 +116,13 @@ class Store(ABC):
         if nbytes < PAGE_BYTES:
             return Link(self.name, 1.0, 1.0, 0)
         self._round_trip(nbytes)  # Allocates, and starts threads.
-        latency = min(*self._round_trip(PAGE_BYTES))
-        taxed = self._tax_seconds()
-        out_seconds, in_seconds = self._round_trip(nbytes)
-        tax = (self._tax_seconds() - taxed) / (2 * _PROBE_COPIES * nbytes)
-        capacity = self.plannable_bytes()
-        return Link(self.name, nbytes / out_seconds, nbytes / in_seconds, capacity, latency, tax)
+        latency = min(self._round_trip(PAGE_BYTES)[:2])
+        out_seconds, in_seconds, tax_seconds = self._round_trip(nbytes)
+        speeds = nbytes / out_seconds, nbytes / in_seconds
+        return Link(self.name, *speeds, self.plannable_bytes(), latency, tax_seconds / nbytes)
 
-    def _round_trip(self, nbytes: int) -> tuple[float, float]:
-        """The median seconds of one copy in each direction."""
+    def _round_trip(self, nbytes: int) -> tuple[float, float, float]:
+        """The median seconds of one copy in each direction, and the least tax on a copy."""
         storage = torch.ones(nbytes, dtype=torch.uint8, device=self.device).untyped_storage()
         parcels: list[Parcel] = []
 
@@ -135,8 +134,11 @@ class Store(ABC):
             self._drain()
             return time.perf_counter() - began
 
-        out, back = [], []
+        out, back, taxes = [], [], []
         for _ in range(_PROBE_COPIES):
+            taxed = self._tax_seconds()
             out.append(timed(lambda: parcels.append(self.offload(storage))))
             back.append(timed(parcels[-1].fetch))
-        return sorted(out)[_PROBE_COPIES // 2], sorted(back)[_PROBE_COPIES // 2]
+            taxes.append((self._tax_seconds() - taxed) / 2)
+        # A probe's noise only ever adds, and a tax taken too high turns plans away from the link.
+        return median(out), median(back), min(taxes)
