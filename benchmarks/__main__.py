@@ -5,10 +5,11 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 from . import trials
-from .peers import PEERS
+from .peers import HAND_TUNED, PEERS
 from .workloads import WORKLOADS
 
 MIB = 2**20
+_LENGTH_STEP = 256
 
 
 def isolated(function, *args):
@@ -37,7 +38,7 @@ def compare(options):
         }
         budgets = [budget for group in groups.values() for budget in group]
         measured = isolated(trials.budgeted_peaks, workload, options.device, budgets)
-        ours = {key: max(result[:2]) for key, result in zip(budgets, measured, strict=True)}
+        ours = {key: result.highest for key, result in zip(budgets, measured, strict=True)}
         ratios = isolated(trials.time_ratios, workload, options.device, groups, options.rounds)
         for peer, peak in peaks.items():
             cells = [
@@ -64,15 +65,54 @@ def sweep(options):
         ladder = trials.sweep_budgets(minimum[False], peaks["eager"])
         budgets = [(minimum[True], True), *((n, bool(at % 2)) for at, n in enumerate(ladder))]
         results = isolated(trials.budgeted_peaks, workload, options.device, budgets)
-        usage = [max(result[:2]) / n for (n, _), result in zip(budgets, results, strict=True)]
-        errors = [predicted / planned - 1 for _, planned, predicted, _ in results]
+        usage = [result.highest / n for (n, _), result in zip(budgets, results, strict=True)]
+        errors = [result.predicted / result.planned - 1 for result in results]
         row(
             workload,
             *(f"{minimum[disk] / MIB:.0f}" for disk in (False, True)),
             f"{max(usage):.3f}",
             f"{max(errors, key=abs):+.1%}",
-            f"{max(result[3] for result in results):.2f} s",
+            f"{max(result.planning_seconds for result in results):.2f} s",
         )
+
+
+def smallest(options):
+    """``budget="min"`` beside the smallest peak that a peer reaches."""
+    header("workload", "gradients", "peer", "tightfit", "with disk", "its share of activations")
+    for workload in options.workloads:
+        names = ["every block", HAND_TUNED]
+        peer = min(isolated(trials.peer_peaks, workload, options.device, names)[0].values())
+        budgets = [(None, False), (None, True)]
+        results = isolated(trials.budgeted_peaks, workload, options.device, budgets)
+        gradients = trials.gradient_bytes(workload)
+        peaks = [gradients, peer, *(result.highest for result in results)]
+        share = (peaks[-1] - gradients) / (peer - gradients)
+        row(workload, *(f"{peak / MIB:.0f}" for peak in peaks), f"{share:.2f}")
+
+
+def longest(options):
+    """The longest sequence in a fixed budget: the peer's by bisection, then multiples of it."""
+    budget = options.mib * MIB
+
+    def fits(length, disk):
+        peak = isolated(trials.long_peak, options.device, length, budget, disk)
+        who = {None: "peer", False: "tightfit", True: "tightfit with disk"}[disk]
+        held = peak is not None and peak <= budget
+        row(who, length, f"{peak / MIB:.0f}" if peak else "refused", "yes" if held else "no")
+        return held
+
+    header("method", "tokens", "peak MiB", "fits")
+    low, high = 0, 16 * _LENGTH_STEP
+    while fits(high, None):
+        low, high = high, 2 * high
+    while high - low > _LENGTH_STEP:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle, None) else (low, middle)
+    # The peer fails at `high`, so these multiples are lower bounds.
+    for disk in (False, True):
+        for multiple in options.multiples:
+            if not fits(multiple * high, disk):
+                break
 
 
 def planning(options):
@@ -84,13 +124,17 @@ def planning(options):
 
 
 def main():
-    tables = {table.__name__: table for table in (compare, sweep, planning)}
+    tables = {table.__name__: table for table in (compare, smallest, longest, sweep, planning)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=7, help="timed rounds in compare")
+    parser.add_argument("--mib", type=int, default=320, help="the budget in longest")
+    parser.add_argument(
+        "--multiples", nargs="+", type=int, default=[2, 3], help="what longest tries"
+    )
     options = parser.parse_args()
     tables[options.table](options)
 

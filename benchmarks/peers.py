@@ -69,9 +69,10 @@ def _chunked_loss(model, batch):
     return F.linear_cross_entropy(rows, model.lm_head.weight, labels.flatten(), options=options)
 
 
+HAND_TUNED = "every block, chunked loss"
 PEERS = {
     "every block": partial(checkpointed, chunk_loss=False),
-    "every block, chunked loss": checkpointed,
+    HAND_TUNED: checkpointed,
     "half the blocks": partial(checkpointed, share=0.5),
     "selective": partial(checkpointed, selective=True),
     "inductor": inductor,

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections import defaultdict
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -13,15 +14,18 @@ from . import meter, peers
 from .workloads import WORKLOADS
 
 _SWEEP_BUDGETS = 10
+_SETTLING_STEPS = 3
+"""The first step, a second cautious one if its splits are revised, and the one that plans."""
+_LARGE_VOCABULARY = 128_000
 
 
 class Subject:
     """One fresh copy of a workload."""
 
-    def __init__(self, workload, device):
+    def __init__(self, workload, device, **sizes):
         transformers.logging.set_verbosity_error()
         torch.manual_seed(0)
-        self.model, batch = WORKLOADS[workload]()
+        self.model, batch = WORKLOADS[workload](**sizes)
         self.model.to(device)
         moved = {id(tensor): tensor.to(device) for tensor in batch.values()}
         self.batch = {name: moved[id(tensor)] for name, tensor in batch.items()}
@@ -35,9 +39,10 @@ class Subject:
         return self
 
     def with_budget(self, nbytes, disk):
-        """Budgets, like peaks, are counted above the weights and inputs."""
+        """Budgets, like peaks, are counted above the weights and inputs. None is ``"min"``."""
         offload = True if disk else "auto" if self.cuda else False
-        tightfit.apply(self.model, max(1, self.base_bytes + nbytes), offload=offload)
+        budget = "min" if nbytes is None else max(1, self.base_bytes + nbytes)
+        tightfit.apply(self.model, budget, offload=offload)
         return self
 
     def peak_bytes(self):
@@ -79,24 +84,54 @@ def peer_peaks(workload, device, names):
     plain = Subject(workload, device)
     peaks = {"eager": _warm_peak(plain)}
     for peer in names:
-        if peer != "every block, chunked loss" or peers.has_chunked_loss(plain.model):
+        if peer != peers.HAND_TUNED or peers.has_chunked_loss(plain.model):
             peaks[peer] = _warm_peak(Subject(workload, device).with_peer(peer))
     return peaks, {disk: plain.minimum_bytes(disk) for disk in (False, True)}
 
 
+class Peaks(NamedTuple):
+    highest: int
+    """Over all steps, the first included."""
+    planned: int
+    predicted: int
+    planning_seconds: float
+
+
 def budgeted_peaks(workload, device, budgets):
-    """For each ``(bytes, disk)``: the first step's peak, a planned step's, and its report."""
+    """The ``Peaks`` for each ``(bytes, disk)``."""
     meter.exact_allocator()
     subject = Subject(workload, device)
     subject.peak_bytes()
     rows = []
     for nbytes, disk in budgets:
         subject.with_budget(nbytes, disk)
-        first, planned = subject.peak_bytes(), subject.peak_bytes()
+        peaks = [subject.peak_bytes() for _ in range(_SETTLING_STEPS)]
         report = tightfit.report(subject.model)
         predicted = report.predicted_peak_bytes - subject.base_bytes
-        rows.append((first, planned, predicted, report.planning_seconds))
+        rows.append(Peaks(max(peaks), peaks[-1], predicted, report.planning_seconds))
     return rows
+
+
+def gradient_bytes(workload):
+    return sum(weight.nbytes for weight in Subject(workload, "cpu").model.parameters())
+
+
+def long_peak(device, length, nbytes, disk):
+    """The peak on one sequence of a Llama with a large vocabulary, or None if it is refused.
+
+    ``disk=None`` runs the hand-tuned peer in place of tightfit.
+    """
+    meter.exact_allocator()
+    sizes = {"vocab": _LARGE_VOCABULARY, "batch": 1}
+    Subject("llama", device, length=64, **sizes).step()
+    subject = Subject("llama", device, length=length, **sizes)
+    if disk is None:
+        return _warm_peak(subject.with_peer(peers.HAND_TUNED))
+    subject.with_budget(nbytes, disk)
+    try:
+        return max(subject.peak_bytes() for _ in range(_SETTLING_STEPS))
+    except tightfit.BudgetError:
+        return None
 
 
 def sweep_budgets(lowest, highest):
@@ -118,7 +153,7 @@ def time_ratios(workload, device, groups, rounds):
         for peer, budgets in groups.items()
     ]
     for subject in (plain, *(subject for group in subjects for subject in group.values())):
-        for _ in range(2):
+        for _ in range(_SETTLING_STEPS):
             subject.seconds()
     ratios = defaultdict(list)
     before = plain.seconds()
