@@ -145,11 +145,11 @@ def test_the_pinned_pool_is_reused_and_stops_at_its_limit():
 
 def test_a_small_host_overflows_to_the_disk(monkeypatch, free_links):
     streams = FakeStreams()
-    stores = [HostStore(streams, 2**19), DiskStore(spill_folder(None), FakeStreams())]
+    stores = [HostStore(streams, 2**17), DiskStore(spill_folder(None), FakeStreams())]
     monkeypatch.setattr(site, "open_stores", lambda *_: stores)
     code = tightfit.report(assert_same_training(Net(depth=6), budget="min")).code
     assert "'host'" in code and "'disk'" in code
-    assert not streams.faults and streams.pinned_bytes <= 2**19
+    assert not streams.faults and streams.pinned_bytes <= 2**17
 
 
 def odd_views(net, h):

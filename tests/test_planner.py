@@ -10,8 +10,21 @@ import pytest
 
 import tightfit
 from graphs import UNIT, optimal_recompute_seconds, random_graph
-from tightfit.graph import Graph, Link, Op, Plan, Span, Stage, Timeline, Transfer, Value, ancestry
-from tightfit.plan import InvalidPlanError, Planner, check
+from tightfit.graph import (
+    Extent,
+    Graph,
+    Link,
+    Op,
+    Plan,
+    Span,
+    Split,
+    Stage,
+    Timeline,
+    Transfer,
+    Value,
+    ancestry,
+)
+from tightfit.plan import InvalidPlanError, Planner, check, revised_chunks
 from tightfit.plan.mincut import MinCut
 from tightfit.plan.rotor import Rotor, Segment, rotor_choices
 from tightfit.plan.schedule import FORWARD, NEVER, Choices, Scheduler, TooManyReplaysError
@@ -193,6 +206,21 @@ def test_the_checker_rejects_broken_plans():
     ]:
         with pytest.raises(InvalidPlanError, match=problem):
             check(*arguments)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_chunks_grow_with_the_budget_until_the_region_runs_whole(seed):
+    planner = Planner(random_graph(seed, 20))
+    extent = Extent(512, 4, 3 * UNIT // 4, UNIT // 2, UNIT // 4, 0, UNIT, 1e-4)
+    splits = [Split((0,), 10, extent, chunk_rows=4, repeats=True)]
+    lowest = planner.smallest.price.peak_bytes
+    ladder = range(lowest, lowest + 2 * extent.whole_bytes, extent.whole_bytes // 10)
+    chosen = [revised_chunks(planner, splits, budget, 0)[0] for budget in ladder]
+    chunks = chosen[: chosen.index(None)]
+    assert chunks == sorted(chunks) and extent.least_rows <= chunks[0] < chunks[-1]
+    assert not any(chosen[len(chunks) :])
+    for budget, rows in zip(ladder, chunks, strict=False):
+        assert (rows - extent.least_rows) * extent.row_bytes <= budget
 
 
 def test_planning_and_code_generation_do_not_import_torch():
