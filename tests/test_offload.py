@@ -143,13 +143,26 @@ def test_the_pinned_pool_is_reused_and_stops_at_its_limit():
     assert streams.pinned_bytes <= 3_000_000
 
 
+class Opaque(torch.autograd.Function):
+    """Its result cannot be recomputed, so the smallest plan has to offload it."""
+
+    @staticmethod
+    def forward(ctx, hidden):
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
 def test_a_small_host_overflows_to_the_disk(monkeypatch, free_links):
     streams = FakeStreams()
-    stores = [HostStore(streams, 2**17), DiskStore(spill_folder(None), FakeStreams())]
+    stores = [HostStore(streams, 2**20), DiskStore(spill_folder(None), FakeStreams())]
     monkeypatch.setattr(site, "open_stores", lambda *_: stores)
-    code = tightfit.report(assert_same_training(Net(depth=6), budget="min")).code
+    model = Net(lambda _, hidden: Opaque.apply(hidden), depth=16)
+    code = tightfit.report(assert_same_training(model, budget="min")).code
     assert "'host'" in code and "'disk'" in code
-    assert not streams.faults and streams.pinned_bytes <= 2**17
+    assert not streams.faults and streams.pinned_bytes <= 2**20
 
 
 def odd_views(net, h):
