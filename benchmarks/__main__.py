@@ -59,6 +59,7 @@ def sweep(options):
         "highest peak / budget",
         "worst prediction",
         "slowest planning",
+        "on a plan",
     )
     for workload in options.workloads:
         peaks, minimum = isolated(trials.peer_peaks, workload, options.device, [])
@@ -73,6 +74,7 @@ def sweep(options):
             f"{max(usage):.3f}",
             f"{max(errors, key=abs):+.1%}",
             f"{max(result.planning_seconds for result in results):.2f} s",
+            f"{sum(result.mode != 'cautious' for result in results)} of {len(results)}",
         )
 
 
@@ -131,10 +133,8 @@ def main():
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=7, help="timed rounds in compare")
-    parser.add_argument("--mib", type=int, default=320, help="the budget in longest")
-    parser.add_argument(
-        "--multiples", nargs="+", type=int, default=[2, 3], help="what longest tries"
-    )
+    parser.add_argument("--mib", type=int, default=384, help="the budget in longest")
+    parser.add_argument("--multiples", nargs="+", type=int, default=[2], help="what longest tries")
     options = parser.parse_args()
     tables[options.table](options)
 

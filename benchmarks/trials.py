@@ -95,6 +95,7 @@ class Peaks(NamedTuple):
     planned: int
     predicted: int
     planning_seconds: float
+    mode: str
 
 
 def budgeted_peaks(workload, device, budgets):
@@ -108,7 +109,7 @@ def budgeted_peaks(workload, device, budgets):
         peaks = [subject.peak_bytes() for _ in range(_SETTLING_STEPS)]
         report = tightfit.report(subject.model)
         predicted = report.predicted_peak_bytes - subject.base_bytes
-        rows.append(Peaks(max(peaks), peaks[-1], predicted, report.planning_seconds))
+        rows.append(Peaks(max(peaks), peaks[-1], predicted, report.planning_seconds, report.mode))
     return rows
 
 

@@ -93,6 +93,25 @@ def test_hugging_face_models_train_the_same_within_their_minimum(name, offload, 
     assert allocator_peak(model, step) <= min(budget, 0.9 * plain_peak)
 
 
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "mixtral"])
+def test_every_budget_settles_on_a_plan(name):
+    build, inputs = MODELS[name]
+    model = build()
+
+    def step(model):
+        model.zero_grad()
+        model(**inputs).loss.backward()
+
+    lowest, highest = minimum_bytes(model, step), allocator_peak(model, step)
+    for share in (0.1, 0.4, 0.9, 2):
+        tightfit.apply(model, round(lowest + share * (highest - lowest)))
+        for _ in range(2):
+            step(model)
+        for _ in range(2):
+            step(model)
+            assert tightfit.report(model).mode != "cautious"
+
+
 def on_images(function):
     return lambda h: function(h.view(4, 16, 16, 16))
 

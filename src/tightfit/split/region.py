@@ -81,7 +81,8 @@ class Region:
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """What sums across chunks are kept in."""
-    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    # Not promote_types: it is an operator, which would land on the tape of a step that only asks.
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
 def build(nodes: Sequence[Node], total: Node | None = None) -> tuple[Region, list[Tensor]]:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .extend import RULES, End, aligned, extended, require, row_by_row
 from .leaves import Leaf
 from .nodes import Call, Node
+from .region import wide_dtype
 
 _signature = cache(inspect.signature)
 
@@ -86,7 +86,7 @@ def _class_loss(call: Call) -> Node | End:
         if weight is None:
             return counted.sum()
         weights: Tensor = weight.read()[(labels * counted).long()]
-        return (weights * counted).sum(dtype=torch.promote_types(weights.dtype, torch.float32))
+        return (weights * counted).sum(dtype=wide_dtype(weights.dtype))
 
     return node if reduction == "none" else _reduced(node, divisor)
 
