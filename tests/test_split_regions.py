@@ -29,6 +29,7 @@ from language import (
     cross_entropy,
     with_loss,
 )
+from tightfit.runtime import route
 from tightfit.split.rows import RowReader
 
 
@@ -268,6 +269,17 @@ def test_the_budget_decides_whether_to_split_and_how_finely():
         trained.zero_grad()
         assert allocator_peak(trained, first_loss) <= budget
     assert chunks[0] > chunks[1] > chunks[2] == 0
+
+
+def test_a_step_that_split_too_little_finishes_and_the_next_one_fits(monkeypatch):
+    monkeypatch.setattr(route, "revised_chunks", lambda _, splits, *__: [None] * len(splits))
+    model, budget = Language(with_loss), 2 * LOGITS_BYTES
+    expected = train(copy.deepcopy(model), first_loss, 2)
+    assert_agree(train(tightfit.apply(model, budget), first_loss, 2), expected, 1e-4)
+    assert not splits_of(model)
+    for _ in range(3):
+        model.zero_grad()
+        assert allocator_peak(model, first_loss) <= budget
 
 
 def test_the_report_shows_what_is_split():

@@ -16,9 +16,13 @@ from .site import Site
 _SMALLEST_BYTES = 64 * 1024
 _REGION_COPIES = 12
 """Hardly any region needs more than this many times the tensor that it begins with."""
+_UNSPLIT_COPIES = 3
+"""A gated MLP whose gate stays whole also holds its activation and their gradient."""
 _OUTPUT_COPIES = 4
 _SURROUNDING_COPIES = 8
 """Room for the checkpoints and gradients around a region, in the sizes of its inputs."""
+_OPS_PER_WEIGHT = 4
+"""The reserve grows with the operators, and early regions must not take the room of later ones."""
 _BLIND_SHARE = 0.25
 """The part of the room that a chunk takes while the rest of the model is still unknown."""
 
@@ -29,7 +33,8 @@ def unsplit_bytes(choices: SplitChoices, room_bytes: int) -> int:
     It leaves more regions whole and takes larger chunks, so the search finds another plan.
     """
     widest = max((split.extent.widest_bytes for split in choices.splits), default=0)
-    return 2 * min(widest, max(0, room_bytes) // _REGION_COPIES)
+    # These bytes are room too, so they let still larger tensors stay whole.
+    return _UNSPLIT_COPIES * min(widest, max(0, room_bytes) // (_REGION_COPIES - _UNSPLIT_COPIES))
 
 
 class Splitting:
@@ -135,7 +140,8 @@ class Splitting:
             return 0
         base = accounts.footprint.base_bytes(holdings.tape.outside_bytes, accumulating=True)
         needed = base + site.ledger.live_bytes - site.held_bytes()
-        return site.limit.usable_bytes(len(holdings.tape.ops), measured=False) - needed
+        ops = max(len(holdings.tape.ops), _OPS_PER_WEIGHT * len(self._weights.parameters))
+        return site.limit.usable_bytes(ops, measured=False) - needed
 
     def _rows_after_forward(self, extent: Extent) -> int:
         if self._site.limit.minimal:
