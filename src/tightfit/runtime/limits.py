@@ -47,10 +47,11 @@ class Limit:
     def _reserve(self, budget: int, ops: int, measured: bool) -> int:
         if self.on_cuda:  # The caching allocator's rounding and fragmentation.
             return budget // 20 + min(64 * _MIB, budget // 20)
-        # Page rounding, and our own records, which share the memory that they count.
-        reserve = budget // 500 + min(3 * _MIB, budget // 20) + 4096 * ops
+        # Page rounding, our own records, and the holes that a first step leaves in malloc's heap:
+        # small tensors and chunks land in those, and their pages stay resident afterwards.
+        reserve = budget // 500 + min(6 * _MIB, budget // 20) + 4096 * ops
         # A first step also builds the trace, and loads the planner's code.
-        return reserve if measured else reserve + min(5 * _MIB + 8192 * ops, budget // 14)
+        return reserve if measured else reserve + min(4 * _MIB + 8192 * ops, budget // 14)
 
 
 def resolve_limit(budget: Budget, device: torch.device, own_bytes: int) -> Limit:
