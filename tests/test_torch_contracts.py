@@ -124,6 +124,16 @@ def test_attention_on_a_cpu_is_fused_unless_it_has_dropout():
         assert _torch.attention_is_unfused(*given, scale=None, enable_gqa=False) == bool(p)
 
 
+def test_the_allocation_log_sees_frees_across_a_compaction():
+    assert _torch.start_cpu_allocation_log()
+    tensor = torch.empty(1000)
+    _torch.compact_cpu_allocation_log()
+    del tensor
+    assert list(_torch.stop_cpu_allocation_log()) == [4000, -4000]
+    _torch.compact_cpu_allocation_log()
+    assert not torch.autograd._profiler_enabled()
+
+
 def test_the_allocation_log_sees_inside_kernels():
     tensor = torch.ones(256, 1024)
     assert _torch.start_cpu_allocation_log()

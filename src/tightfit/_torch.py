@@ -4,6 +4,8 @@
 """
 
 import importlib
+import threading
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeAlias, TypeVar
@@ -220,6 +222,8 @@ def attention_is_unfused(*args: Any, scale: float | None, enable_gqa: bool) -> b
 # The CPU allocator keeps no counters. The legacy profiler reports its calls, for this thread
 # only and with no set-up cost, which is how allocations inside kernels are seen.
 
+_log = threading.local()
+
 
 def start_cpu_allocation_log() -> bool:
     """Start logging, unless a profiler is running already."""
@@ -229,14 +233,25 @@ def start_cpu_allocation_log() -> bool:
         ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig()
     )
     _C._autograd._enable_profiler_legacy(config)
+    _log.changes = array("q")
     return True
 
 
-def stop_cpu_allocation_log() -> list[int]:
+def compact_cpu_allocation_log() -> None:
+    """Call this during long work. The profiler takes kilobytes for each operator that it sees."""
+    if hasattr(_log, "changes"):
+        changes = stop_cpu_allocation_log()
+        start_cpu_allocation_log()
+        _log.changes = changes
+
+
+def stop_cpu_allocation_log() -> "array[int]":
     """The bytes of each allocation in order, with frees negative."""
+    changes: array[int] = vars(_log).pop("changes")
     threads = _C._autograd._disable_profiler_legacy()
     events = sorted(
         (event for thread in threads for event in thread if event.kind() == "memory_alloc"),
         key=lambda event: event.start_us(),
     )
-    return [event.cpu_memory_usage() for event in events]
+    changes.extend(event.cpu_memory_usage() for event in events)
+    return changes

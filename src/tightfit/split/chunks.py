@@ -97,10 +97,12 @@ def _device_of(region: Region) -> torch.device:
     return next(step.call.device for step in region.steps if isinstance(step, Apply))
 
 
-def _slices(region: Region, chunk_rows: int) -> list[slice]:
+def _slices(region: Region, chunk_rows: int) -> Iterator[slice]:
     """Chunks of even size, since a short last one wastes a pass over the weights."""
     size = math.ceil(region.rows / math.ceil(region.rows / chunk_rows))
-    return [slice(at, min(at + size, region.rows)) for at in range(0, region.rows, size)]
+    for at in range(0, region.rows, size):
+        yield slice(at, min(at + size, region.rows))
+        _torch.compact_cpu_allocation_log()
 
 
 class Pass:
