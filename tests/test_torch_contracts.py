@@ -127,7 +127,8 @@ def test_attention_on_a_cpu_is_fused_unless_it_has_dropout():
 def test_the_allocation_log_sees_frees_across_a_compaction():
     assert _torch.start_cpu_allocation_log()
     tensor = torch.empty(1000)
-    _torch.compact_cpu_allocation_log()
+    with _torch.compactable_cpu_allocation_log(owned=True):
+        _torch.compact_cpu_allocation_log()
     del tensor
     assert list(_torch.stop_cpu_allocation_log()) == [4000, -4000]
     _torch.compact_cpu_allocation_log()

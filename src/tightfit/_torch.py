@@ -237,9 +237,19 @@ def start_cpu_allocation_log() -> bool:
     return True
 
 
+@contextmanager
+def compactable_cpu_allocation_log(owned: bool) -> Iterator[None]:
+    """Only the scope that started a log can restart it: backward swaps the thread's state."""
+    before, _log.owned = getattr(_log, "owned", False), owned
+    try:
+        yield
+    finally:
+        _log.owned = before
+
+
 def compact_cpu_allocation_log() -> None:
     """Call this during long work. The profiler takes kilobytes for each operator that it sees."""
-    if hasattr(_log, "changes"):
+    if getattr(_log, "owned", False):
         changes = stop_cpu_allocation_log()
         start_cpu_allocation_log()
         _log.changes = changes
@@ -247,7 +257,7 @@ def compact_cpu_allocation_log() -> None:
 
 def stop_cpu_allocation_log() -> "array[int]":
     """The bytes of each allocation in order, with frees negative."""
-    changes: array[int] = vars(_log).pop("changes")
+    changes: array[int] = vars(_log).pop("changes", array("q"))
     threads = _C._autograd._disable_profiler_legacy()
     events = sorted(
         (event for thread in threads for event in thread if event.kind() == "memory_alloc"),

@@ -116,7 +116,8 @@ class Probe:
     def measure(self, cost: Cost, work: Callable[[], T]) -> T:
         self.start(memory=cost.peak_bytes is None)
         try:
-            result = work()
+            with _torch.compactable_cpu_allocation_log(self._logging):
+                result = work()
         except BaseException:
             self.stop(Cost())
             raise
