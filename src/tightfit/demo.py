@@ -84,12 +84,13 @@ def run_demo(budget: str, steps: int, offload: bool | str) -> bool:
     if difference == 0 and ours.losses == theirs.losses:
         print(f"Every loss and all {len(ours.gradients)} final gradients are bit-identical.")
         return True
-    difference /= max(float(gradient.abs().max()) for gradient in theirs.gradients)
-    print(f"After {steps + 1} steps, gradients differ by up to {difference:.2g} of the largest.")
+    share = difference / max(float(gradient.abs().max()) for gradient in theirs.gradients)
+    print(f"After {steps + 1} steps, gradients differ by up to {share:.2g} of the largest.")
     if split:
         print("This budget needs splitting, which reorders sums. Steps compound that rounding.")
+        return share < _ROUNDING
     # Some CUDA kernels add in a different order each time, with or without tightfit.
-    return (split or device.type == "cuda") and difference < _ROUNDING
+    return device.type == "cuda" and difference < 1e-3
 
 
 def _train(
