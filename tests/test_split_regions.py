@@ -271,12 +271,14 @@ def test_the_budget_decides_whether_to_split_and_how_finely():
     assert chunks[0] > chunks[1] > chunks[2] == 0
 
 
-def test_a_step_that_split_too_little_finishes_and_the_next_one_fits(monkeypatch):
+def test_a_step_that_split_too_little_is_refused_and_the_next_one_fits(monkeypatch):
     monkeypatch.setattr(route, "revised_chunks", lambda _, splits, *__: [None] * len(splits))
     model, budget = Language(with_loss), 2 * LOGITS_BYTES
-    expected = train(copy.deepcopy(model), first_loss, 2)
-    assert_agree(train(tightfit.apply(model, budget), first_loss, 2), expected, 1e-4)
-    assert not splits_of(model)
+    expected = train(copy.deepcopy(model), first_loss, 1)
+    assert_agree(train(tightfit.apply(model, budget), first_loss, 1), expected, 1e-4)
+    model.zero_grad()
+    with pytest.raises(tightfit.BudgetError):
+        first_loss(model)
     for _ in range(3):
         model.zero_grad()
         assert allocator_peak(model, first_loss) <= budget

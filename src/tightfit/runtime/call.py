@@ -1,6 +1,5 @@
 """One recorded call after its forward: it feeds backward, by plan where it can."""
 
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -39,9 +38,6 @@ class Call:
         self.stopwatch = Stopwatch(site.device)
         self.undo: Callable[[], None] | None = None
         """Takes back forward's side effects, should the budget turn out to be too small."""
-        self.on_trial = False
-        """It splits less than the step before it did, which was within the budget."""
-        self._misjudged = False
         site.holdings.add(self.holdings)
         self._escaped: Sequence[Cell] = ()
         self._escaped_saves: list[Save] = []
@@ -155,8 +151,6 @@ class Call:
             self.undo = None
 
     def _usable_bytes(self) -> float:
-        if self._misjudged:
-            return math.inf
         return self.site.limit.usable_bytes(len(self.tape.ops), self.route.measured)
 
     def _fits_outside_backward(self) -> bool:
@@ -179,10 +173,6 @@ class Call:
         self.program = None
         if self._fits_outside_backward():
             self.program = self.route.program(situation, links, self._usable_bytes())
-        if self.program is None and self.on_trial and not self._misjudged:
-            # Refusing would end a run that fits. The next step splits more again.
-            self._misjudged = True
-            return self._restart(stage)
         undo, self.undo = self.undo, None
         if self.program is None:
             if undo:

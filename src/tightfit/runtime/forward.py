@@ -48,6 +48,7 @@ class ForwardPass:
         self._weight_storages = weights.by_storage()
         self._splitting: Splitting | None = None
         self._splitter: Splitter | None = None
+        self._on_trial = False
         self._tape, self._holdings, self._site = call.tape, call.holdings, call.site
         self._storages = Storages(
             call.tape, call.holdings, self._weight_storages, call.site.before_outside_write
@@ -72,7 +73,7 @@ class ForwardPass:
     def allow_splitting(self, trial: SplitChoices | None) -> None:
         """Split as on the plan's route, as ``trial`` says, or else wherever it seems needed."""
         call, given = self._call, self._route.choices if self._route else trial
-        call.on_trial = trial is not None
+        self._on_trial = trial is not None
         if given is None or given.deferred or given.tied:
             self._splitting = Splitting(
                 self._site, self._weights, call.accounts, self._holdings, given
@@ -221,7 +222,7 @@ class ForwardPass:
                 route = Route(
                     Trace(tape, self._signatures, end, saves, backward), self._exact, choices
                 )
-                route.revisable = bool(choices.splits) and not call.on_trial
+                route.revisable = bool(choices.splits) and not self._on_trial
         call.finish_forward(route, handles, escaped)
         if nodes:
             call.measure(nodes)
