@@ -60,7 +60,7 @@ def apply(
     weights = Weights(model)
     # Setting up now reports a bad disk here, and keeps the probing out of the first step.
     if weights.device is not None and weights.device.type != "meta":
-        controller.prepare(weights, weights.device)
+        controller.prepare(model, weights.device)
     BudgetedForward.install(model).use(controller)
     return model
 
@@ -82,7 +82,7 @@ def report(model: nn.Module) -> Report:
     site = wrapper.controller.site
     if site is None or site.outcome is None:
         raise ValueError("There is no plan yet. Run a forward and a backward pass first.")
-    return build_report(site.outcome, site.limit.budget_bytes)
+    return build_report(site.outcome, site.limit.budget_bytes, site.tally)
 
 
 def _require_module(model: object) -> None:

@@ -1,7 +1,8 @@
 """Plain data: a training step, and a plan for it. Nothing here imports torch."""
 
 from .plan import Action, Plan, Span, StepKind, Timeline, Transfer, Verb
-from .splits import Extent, Split, SplitChoices
+from .scale import scaled
+from .splits import Extent, Source, Split, SplitChoices
 from .step import SMALLEST_TRANSFER_BYTES, Graph, Link, Op, Stage, Value, ancestry
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Link",
     "Op",
     "Plan",
+    "Source",
     "Span",
     "Split",
     "SplitChoices",
@@ -22,4 +24,5 @@ __all__ = [
     "Value",
     "Verb",
     "ancestry",
+    "scaled",
 ]

@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+Source = tuple[int, int, int]
+"""A call that could begin a region: the latest weight that such a call has used, the offset into
+that weight, and a count. Unlike a running number, it is the same when other calls are skipped."""
+
 
 @dataclass(frozen=True, slots=True)
 class Extent:
@@ -50,8 +54,7 @@ class Extent:
 class Split(NamedTuple):
     """One region of a step."""
 
-    sources: tuple[int, ...]
-    """The calls that it begins with, by their number among those that could begin one."""
+    sources: tuple[Source, ...]
     op: int
     extent: Extent
     chunk_rows: int
@@ -62,18 +65,28 @@ class Split(NamedTuple):
     def chunks(self) -> int:
         return math.ceil(self.extent.rows / self.chunk_rows)
 
+    @property
+    def chunk_bytes(self) -> int:
+        return self.chunk_rows * self.extent.row_bytes
+
+    def rows_for(self, extent: Extent) -> int:
+        """The chunks for the same region at another size: as many if larger, else as large."""
+        if extent.rows * extent.row_bytes > self.extent.rows * self.extent.row_bytes:
+            return math.ceil(extent.rows / self.chunks)
+        return extent.rows_within(self.chunk_bytes)
+
 
 @dataclass
 class SplitChoices:
-    """All that one forward decided about splitting. Numbers are those of ``Split.sources``."""
+    """All that one forward decided about splitting."""
 
-    deferred: set[int] = field(default_factory=set)
-    tied: set[int] = field(default_factory=set)
+    deferred: set[Source] = field(default_factory=set)
+    tied: set[Source] = field(default_factory=set)
     """The embedding lookups that share a gradient buffer."""
     splits: list[Split] = field(default_factory=list)
-    outputs: dict[int, int] = field(default_factory=dict)
+    outputs: dict[Source, int] = field(default_factory=dict)
     """The sources of what the model's caller gets deferred, and those tensors' sizes."""
-    sizes: dict[int, int] = field(default_factory=dict, compare=False)
+    sizes: dict[Source, int] = field(default_factory=dict, compare=False)
     """The size of each result that could have been deferred."""
 
     @property
@@ -81,12 +94,24 @@ class SplitChoices:
         return bool(self.splits or self.outputs or self.tied)
 
     @property
+    def widest_bytes(self) -> int:
+        return max((split.extent.widest_bytes for split in self.splits), default=0)
+
+    def covers(self, other: "SplitChoices") -> bool:
+        """Whether ``other`` splits the same regions, in chunks that are no larger."""
+        pairs = zip(self.splits, other.splits, strict=False)
+        return (self.tied, self.outputs.keys(), len(self.splits)) == (
+            other.tied,
+            other.outputs.keys(),
+            len(other.splits),
+        ) and all(a.op == b.op and a.chunk_bytes >= b.chunk_bytes for a, b in pairs)
+
+    @property
     def spared_bytes(self) -> int:
         """Roughly how much higher the peak of keeping everything would be without splitting."""
-        extents = [split.extent for split in self.splits]
-        widest = max((extent.widest_bytes for extent in extents), default=0)
+        saved = sum(split.extent.saved_bytes for split in self.splits)
         outputs = sum(self.outputs.values())
-        return sum(extent.saved_bytes for extent in extents) + 2 * max(widest, outputs) + outputs
+        return saved + 2 * max(self.widest_bytes, outputs) + outputs
 
     def with_chunks(self, chunk_rows: Sequence[int | None]) -> "SplitChoices":
         """The same with other chunks. None leaves a region whole."""

@@ -22,6 +22,8 @@ class Value:
     """The operator that can recompute it. A value without one is a *root*."""
     storable: bool = True
     """False if forward overwrites it, or lets it escape to code that might."""
+    fixed: bool = False
+    """Its size follows from the weights' alone, as that of a weight's cast does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,8 @@ class Stage:
     """The peak while the node runs."""
     tail_bytes: int
     """The peak from the node's end to the next stage."""
+    fixed_bytes: int = 0
+    """The most of those that are the weights' gradients."""
 
 
 @dataclass(frozen=True, slots=True)

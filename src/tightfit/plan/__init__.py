@@ -1,9 +1,20 @@
 """From a graph to a plan. Nothing here imports torch."""
 
 from .checker import InvalidPlanError, check
-from .schedule import Trial
+from .schedule import FORWARD, NEVER, RECOMPUTE, Choices, Trial
 from .search import Planner
 from .simulator import Price
 from .splits import revised_chunks
 
-__all__ = ["InvalidPlanError", "Planner", "Price", "Trial", "check", "revised_chunks"]
+__all__ = [
+    "FORWARD",
+    "NEVER",
+    "RECOMPUTE",
+    "Choices",
+    "InvalidPlanError",
+    "Planner",
+    "Price",
+    "Trial",
+    "check",
+    "revised_chunks",
+]

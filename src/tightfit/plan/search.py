@@ -38,6 +38,7 @@ _SMALL_GRAPH_OPS = 32
 _LARGE_GRAPH_OPS = 5000
 _POLISH_TRIALS = 200
 _SWING = 0.15
+_REFIT_SHAVES = 4
 
 
 class Planner:
@@ -80,6 +81,31 @@ class Planner:
             else:
                 low, best = ceiling, trial if better else best
         return best
+
+    def refit(self, choices: Choices, budget_bytes: int | None) -> Trial | None:
+        """Adjust the choices of a similar graph or budget, in a few trials and with no search.
+
+        With no budget they stay as they are, and transfers overlap only under their peak.
+        """
+        trial = next(self._trials([replace(choices, ceiling_bytes=budget_bytes or 0)]), None)
+        if trial is None:
+            return None
+        if budget_bytes is None:
+            return self.scheduler.trial(replace(choices, ceiling_bytes=trial.price.peak_bytes))
+        if trial.price.peak_bytes > budget_bytes and choices.away:
+            trial = self.scheduler.trial(offload_all(self.graph, trial))
+        for attempt in range(_REFIT_SHAVES):
+            if (excess := trial.price.peak_bytes - budget_bytes) <= 0:
+                break
+            # What is dropped makes chains of replays, which take some of the room back.
+            shaved = shave(self.graph, trial, self._seconds, budget_bytes - attempt * excess)
+            shaved = replace(trial.choices, hold_from=shaved.hold_from)
+            trial = next(self._trials([shaved]), trial)
+        if trial.price.peak_bytes > budget_bytes:
+            return None
+        filled = self._filled(trial, budget_bytes)
+        better = filled.price.seconds < trial.price.seconds
+        return filled if better and filled.price.peak_bytes <= budget_bytes else trial
 
     def _with_baselines(self, points: list[Point], rotor: list[Choices]) -> list[Point]:
         """Add whatever block, selective or Rotor checkpointing the frontier does not beat."""

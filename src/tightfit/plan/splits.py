@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..graph import Split, StepKind
+from ..graph import Source, Split, StepKind
 from .search import Planner
 
 _INPUT_COPIES = 2
@@ -31,7 +31,7 @@ def revised_chunks(
     rooms = _rooms(planner, splits, budget_bytes, smallest=True)
     spare = _rooms(planner, splits, budget_bytes, smallest=False)
     outputs_fit = planner.smallest.price.peak_bytes + kept_bytes <= budget_bytes
-    fits: dict[int, bool] = defaultdict(lambda: True)
+    fits: dict[Source, bool] = defaultdict(lambda: True)
     for split, room in zip(splits, rooms, strict=True):
         needed = split.extent.whole_bytes + _INPUT_COPIES * split.extent.input_bytes
         keeps = 2 * split.extent.widest_bytes > kept_bytes > 0
@@ -66,7 +66,4 @@ def _rooms(
     running = timeline.kinds != StepKind.TURN
     np.maximum.at(highest, ops[running], profile[running])
     # Sizes are estimated from above, so only half of the present chunk surely comes free.
-    return [
-        budget_bytes - int(highest[split.op]) + split.chunk_rows * split.extent.row_bytes // 2
-        for split in splits
-    ]
+    return [budget_bytes - int(highest[split.op]) + split.chunk_bytes // 2 for split in splits]

@@ -1,7 +1,8 @@
 """Reads the autograd graph at the end of forward, to learn what backward will do."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ class BackwardNode:
     """What it allocates at most, if it is one of our own and says so."""
     saves: list[Save] = field(default_factory=list)
     uses: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
+    """As in ``Cost``."""
     cost: Cost = field(default_factory=Cost)
 
 
@@ -61,6 +64,7 @@ def read_backward(
     saves: Sequence[Save],
     first_number: int,
     device: torch.device,
+    scaled_cost: Callable[[BackwardNode], Cost | None] | None,
 ) -> tuple[Backward, list[_torch.Node | None]]:
     """Describe backward as plain data, and also return autograd's own nodes in its order.
 
@@ -105,9 +109,11 @@ def read_backward(
         node.uses = tuple(dict.fromkeys(s.cell.value for s in node.saves if not s.cell.exposed))
         shapes = tuple(save.view.size for save in node.saves)
         sizes = tuple(edge.nbytes for edge in node.edges)
-        node.cost = cost_of(
-            (device, node.name, node.incoming_bytes, sizes, shapes, node.allocated_bytes)
-        )
+        saved = (math.prod(s.view.size) * s.view.dtype.itemsize for s in node.saves)
+        node.sizes = (*node.incoming_bytes, *saved, *sizes, node.allocated_bytes or 0, sum(sizes))
+        cost = scaled_cost(node) if scaled_cost else None
+        node.cost = cost or cost_of((device, node.name, node.sizes, shapes))
+        node.cost.sizes = node.sizes
     ordered = sorted(nodes.values(), key=lambda node: -node.number)
     live = {number: node for node, number in walk.numbers.items() if number >= 0}
     complete = len(nodes) == len(reached) and bool(seeds)

@@ -40,6 +40,8 @@ class NodeBytes(NamedTuple):
     peak: int
     after: int
     """The peak while its results are added to other gradients, its saved values gone."""
+    fixed: int
+    """The most of those bytes that are the weights' gradients."""
 
 
 @dataclass(slots=True)
@@ -92,6 +94,8 @@ def node_bytes(
         deliver(edge, seed)
 
     result = []
+    weights: set[int] = set()
+    weight_bytes = 0
     for node in backward.nodes:
         slots = [(node.number, slot) for slot in range(len(node.incoming_bytes))]
         incoming = [waiting.pop(slot) for slot in slots if slot in waiting]
@@ -117,7 +121,14 @@ def node_bytes(
         for buffer in incoming:
             drop(buffer)
         after = max([live, *map(deliver, node.edges, outgoing)])
-        result.append(NodeBytes(entry, entry + allocated, after))
+        passing = 0
+        for edge in node.edges:
+            if edge.to_weight and (accumulating or edge.target in weights):
+                passing += edge.nbytes
+            elif edge.to_weight:
+                weights.add(edge.target)
+                weight_bytes += edge.nbytes
+        result.append(NodeBytes(entry, entry + allocated, after, weight_bytes + passing))
     return result
 
 

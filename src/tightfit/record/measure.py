@@ -1,5 +1,6 @@
 """Measures the seconds and the peak bytes of operators and backward nodes as they really run."""
 
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from .tensors import arguments_tensors, is_plain
 
 T = TypeVar("T")
 
-_MOST_COSTS = 50_000
+_MOST_COSTS = 8192
 
 
 @dataclass(slots=True)
@@ -24,6 +25,30 @@ class Cost:
     """The fastest run seen: a first run also pays for compiling and loading its kernel."""
     peak_bytes: int | None = None
     """The most that it had allocated at once, its results included."""
+    sizes: tuple[int, ...] = ()
+    """The bytes of each operand, and then of all results together."""
+    basis: "Cost | None" = None
+    """The measurement that it was scaled from, so that errors do not add up."""
+
+    def growth(self, sizes: Sequence[int]) -> float:
+        """The largest ratio of ``sizes`` to its own. They may leave the results out."""
+        if not 0 <= len(self.sizes) - len(sizes) <= 1:
+            return math.inf
+        return max(map(_ratio, sizes, self.sizes), default=1.0)
+
+    def scaled(self, sizes: tuple[int, ...]) -> "Cost":
+        """The same work on other sizes. Temporaries follow the operand that has grown most."""
+        if sizes == self.sizes or self.peak_bytes is None:
+            return self
+        ratios = list(map(_ratio, sizes, self.sizes))
+        growth, temporaries = max(ratios), max(0, self.peak_bytes - self.sizes[-1])
+        peak = min(self.peak_bytes * growth, sizes[-1] + temporaries * growth)
+        seconds = self.seconds * (growth if growth > 1 else min(ratios))
+        return Cost(seconds, math.ceil(peak), sizes, self)
+
+
+def _ratio(now: int, then: int) -> float:
+    return (now or 1) / (then or 1)
 
 
 _costs: OrderedDict[object, Cost] = OrderedDict()

@@ -109,11 +109,17 @@ class Storages:
                 self._saved_inputs[id(storage)] = tensor.detach()
             return None
         self._observe(cell, tensor, storage)
-        if not cell.saved:
-            cell.saved = True
-            self._shared.append(cell)
+        cell.saved = True
+        self.watch(storage)
         self._announce(cell, storage)
         return cell
+
+    def watch(self, storage: Storage) -> None:
+        """Have sweeps look at a storage that we may hold."""
+        cell = self.cells.get(id(storage))
+        if cell is not None and not cell.watched:
+            cell.watched = True
+            self._shared.append(cell)
 
     def before_write(self, storage: Storage) -> None:
         key = id(storage)
@@ -165,7 +171,7 @@ class Storages:
             self._outside_bytes[key] = max(nbytes, counted)
 
     def sweep(self) -> None:
-        """Notice the saved storages that the model has let go of: holding one hides its death."""
+        """Notice the watched storages that the model has let go of: holding one hides its death."""
         if len(self._tape.ops) % (1 + len(self._shared) // _SWEEP_SIZE):
             return
         shared = []
@@ -175,7 +181,8 @@ class Storages:
             if _torch.has_tensors(storage):
                 shared.append(cell)
             else:
-                cell.last_op = len(self._tape.ops) - 1
+                if cell.last_op is None:
+                    cell.last_op = len(self._tape.ops) - 1
                 self._keeper.let_go(cell.value)
         self._shared = shared
 

@@ -49,6 +49,7 @@ class Cell:
     """The last operator during which the model held it; None while it still does."""
     armed_at: int = -1
     saved: bool = False
+    watched: bool = False
     exposed: bool = False
     """Code that we cannot see may use it at any time, so it is neither dropped nor moved."""
     pinned: Storage | None = None

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from .._torch import Operator
 from ..graph import Graph, Op, Stage, Value
 from .backward import Backward
 from .gradients import node_bytes
+from .measure import Cost
 from .operators import facts_of
 from .replay import inputs_of
 from .tape import Cell, Origin, Save, Tape, TapeOp
@@ -28,14 +30,17 @@ class Signature(NamedTuple):
     func: Operator
     reads: tuple[int, ...]
     makes: tuple[int, ...]
-    new_bytes: int
     values: int
     """How many values exist afterwards, which exposes any difference in raw writes."""
+    new_bytes: int
+
+    def covers(self, other: "Signature") -> bool:
+        return self[:-1] == other[:-1] and self.new_bytes >= other.new_bytes
 
 
 def signature(tape: Tape, op: TapeOp) -> Signature:
     """The signature of the operator that was recorded last."""
-    return Signature(op.func, op.reads, op.makes, op.new_bytes, len(tape.values))
+    return Signature(op.func, op.reads, op.makes, len(tape.values), op.new_bytes)
 
 
 def ending(tape: Tape, saves: Sequence[Save], escaped: Sequence[Cell]) -> object:
@@ -93,11 +98,40 @@ class Trace:
         """Whether the arguments alone seem to decide its size, and its outputs can be followed."""
         self._node_numbers = [op.node_number for op in tape.ops]
         staged = [node for node in backward.nodes if node.uses]
+        self.stage_ops = [self._op_of(node.number) for node in staged]
         stage_of = {id(save): stage for stage, node in enumerate(staged) for save in node.saves}
         self.stage_of_save = [stage_of.get(id(save)) for save in saves]
         self.stage_of_node = {node.number: stage for stage, node in enumerate(staged)}
         for node in backward.nodes:
             node.saves = []
+
+    @cached_property
+    def places(self) -> dict[object, list[int]]:
+        """The operators by kind and source line, with and without their module."""
+        places: dict[object, list[int]] = {}
+        for index, (module, source, _) in enumerate(self.origins):
+            func = self.signatures[index].func
+            for key in ((func, source, module), (func, source)):
+                places.setdefault(key, []).append(index)
+        return places
+
+    @cached_property
+    def node_costs(self) -> dict[tuple[str, int], Cost]:
+        """By a node's name and its operator. Of several views' nodes, the largest counts."""
+        nodes = sorted(self.backward.nodes, key=lambda node: sum(node.sizes))
+        return {(node.name, self._op_of(node.number)): node.cost for node in nodes}
+
+    @cached_property
+    def largest(self) -> dict[object, Cost]:
+        """The cost of the largest operator, or node, of each kind and source line."""
+        pairs = zip(self.signatures, self.origins, strict=True)
+        costs = [((known.func, origin.source), origin.cost) for known, origin in pairs]
+        if self.origins:
+            costs += [((n, self.origins[op].source), c) for (n, op), c in self.node_costs.items()]
+        return dict(sorted(costs, key=lambda pair: sum(pair[1].sizes)))
+
+    def _op_of(self, node_number: int) -> int:
+        return min(bisect_right(self._node_numbers, node_number), len(self._node_numbers) - 1)
 
     def workspace_bytes(self, index: int) -> int:
         peak, new_bytes = self.origins[index].cost.peak_bytes, self.signatures[index].new_bytes
@@ -118,17 +152,18 @@ class Trace:
         turn_bytes = self.output_bytes + self.backward.loss_bytes
         stages: list[Stage] = []
         all_bytes = node_bytes(self.backward, self.values, accumulating, pessimistic)
-        for node, (entry, peak, after) in zip(self.backward.nodes, all_bytes, strict=True):
+        for node, (entry, peak, after, fixed) in zip(self.backward.nodes, all_bytes, strict=True):
             seconds = _known(node.cost.seconds)
             if node.uses:
                 if node.custom:  # It gets private copies of what replays may still need.
                     peak += sum(self.values[v].nbytes for v in node.uses if v in replay_inputs)
-                op = min(bisect_right(self._node_numbers, node.number), len(ops) - 1)
-                stages.append(Stage(node.name, op, node.uses, seconds, entry, peak, after))
+                op = self.stage_ops[len(stages)]
+                stages.append(Stage(node.name, op, node.uses, seconds, entry, peak, after, fixed))
             elif stages:
                 last = stages[-1]
                 tail = max(last.tail_bytes, peak, after)
-                stages[-1] = replace(last, seconds=last.seconds + seconds, tail_bytes=tail)
+                fixed, seconds = max(last.fixed_bytes, fixed), last.seconds + seconds
+                stages[-1] = replace(last, seconds=seconds, tail_bytes=tail, fixed_bytes=fixed)
             else:
                 turn_bytes = max(turn_bytes, self.output_bytes + max(peak, after))
         return Graph(tuple(ops), self.values, tuple(stages), turn_bytes)
@@ -148,10 +183,10 @@ def _values(tape: Tape, saved: set[int]) -> tuple[tuple[Value, ...], list[int]]:
         freed[cell.value] = last_op = max(last_op, tape.values[cell.value].born)
         change[cell.first_op] += cell.nbytes
         change[last_op + 1] -= cell.nbytes
-    values = []
+    values: list[Value] = []
     for number, contents in enumerate(tape.values):
         if contents.weight is not None:
-            values.append(Value(0, contents.born, contents.born))
+            values.append(Value(0, contents.born, contents.born, fixed=True))
             continue
         is_root = contents.producer is None
         if contents.freed is None:
@@ -164,7 +199,15 @@ def _values(tape: Tape, saved: set[int]) -> tuple[tuple[Value, ...], list[int]]:
                 change[contents.born] += contents.nbytes
                 change[contents.born + 1] -= contents.nbytes
         last_op = max(last_op, contents.born)
+        fixed = False
+        if contents.producer is not None:
+            op = tape.ops[contents.producer]
+            known = [tape.values[value].nbytes for value in op.reads if values[value].fixed]
+            # A routine also returns its weights' gradients.
+            gradient = facts_of(op.func).routine and contents.nbytes in known
+            fixed = gradient or 0 < len(known) == len(op.reads)
+        storable |= is_root
         values.append(
-            Value(contents.nbytes, contents.born, last_op, contents.producer, storable or is_root)
+            Value(contents.nbytes, contents.born, last_op, contents.producer, storable, fixed)
         )
     return tuple(values), list(accumulate(change[:-1]))

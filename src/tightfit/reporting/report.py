@@ -10,7 +10,7 @@ _MOST_ROWS = 40
 _COLUMNS = ["module", "keep", "recompute", "offload", "split", "chunks", "recompute time"]
 _MODES = {
     "planned": "The step ran on a plan.",
-    "cautious": "The step ran cautiously, as a first step or a new shape does: "
+    "cautious": "The step ran cautiously, as a first step or a very different shape does: "
     "its backward began by recomputing forward.",
     "plain": "Everything fits, so the step ran unrecorded.",
 }
@@ -61,6 +61,10 @@ class Report:
     """By the name of the module that makes each activation."""
     code: str = field(default="")
     """The generated Python that the step ran."""
+    calls_by_mode: dict[str, int] = field(default_factory=dict)
+    """All of the model's training calls since ``apply``."""
+    total_planning_seconds: float = 0.0
+    """For those calls: building traces, searching, rescaling and generating code."""
 
     def __repr__(self) -> str:
         budget = (
@@ -76,11 +80,13 @@ class Report:
             ["time", *("-" if time is None else format_seconds(time) for time in times)],
         ]
         kinds = [[kind, format_bytes(nbytes)] for kind, nbytes in self.bytes_by_kind.items()]
+        calls = ", ".join(f"{count} {mode}" for mode, count in self.calls_by_mode.items())
         sections = [
             f"Budget: {budget}. {_MODES[self.mode]}",
             f"{_table(totals)}\nThe peak is in {self.peak_place}.",
             _table([["kind", "bytes"], *kinds]),
             _table([_COLUMNS, *self._rows()]),
+            f"Calls so far: {calls}. Planning took {format_seconds(self.total_planning_seconds)}.",
         ]
         return "\n\n".join(sections)
 

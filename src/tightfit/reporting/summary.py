@@ -7,10 +7,11 @@ from ..graph import Graph, Plan, Split, StepKind
 from ..plan import Planner
 from ..runtime.route import Situation, peak_place
 from ..runtime.site import Outcome
+from ..runtime.tally import Tally
 from .report import Decisions, Report
 
 
-def build_report(outcome: Outcome, budget_bytes: int | None) -> Report:
+def build_report(outcome: Outcome, budget_bytes: int | None, tally: Tally) -> Report:
     footprint, trace = outcome.footprint, outcome.route.trace
     base = footprint.base_bytes(trace.outside_bytes)
     program = outcome.program or outcome.route.keep_all(Situation(base, base, False))
@@ -28,7 +29,7 @@ def build_report(outcome: Outcome, budget_bytes: int | None) -> Report:
     for part in decisions.values():
         total.add(part)
     return Report(
-        mode="plain" if not outcome.stopwatch else "cautious" if graph.restart else "planned",
+        mode=outcome.mode,
         budget_bytes=budget_bytes,
         predicted_peak_bytes=price.peak_bytes,
         measured_peak_bytes=outcome.peak_bytes,
@@ -54,6 +55,8 @@ def build_report(outcome: Outcome, budget_bytes: int | None) -> Report:
         },
         decisions=decisions,
         code=program.code,
+        calls_by_mode={mode: tally.calls[mode] for mode in ("planned", "cautious", "plain")},
+        total_planning_seconds=tally.planning_seconds,
     )
 
 

@@ -63,15 +63,28 @@ class Accounts:
         saved_bytes = trace.saved_bytes + route.choices.spared_bytes
         self._new_graph_bytes = _DOUBLE_BACKWARD_COPIES * saved_bytes if building else 0
 
-    def teach(self, route: Route) -> None:
-        """Tell the route what backward found, so that the next forward plans for it."""
+    def teach(self, route: Route, growth: float) -> None:
+        """Tell the route what backward found, so that the next forward plans for it.
+
+        ``growth`` is this call's size over the route's.
+        """
         if self._at_forward.gradient_bytes:
-            route.clears_gradients_late = not self.accumulating
-        route.has_accumulated |= self.accumulating
+            route.family.clears_gradients_late = not self.accumulating
+        route.family.has_accumulated |= self.accumulating
         outside = self._holdings.tape.outside_bytes
         grown = self.footprint.base_bytes(outside) - self._at_forward.base_bytes(outside)
         others = self._site.held_bytes(excluding=self._holdings)
-        route.extras.append(max(0, grown + self.foreign_bytes() - others))
+        route.extras.append(round(max(0, grown + self.foreign_bytes() - others) / growth))
+
+    def expected(self, route: Route, accumulating: bool) -> Situation:
+        """The situation when forward has ended, with backward's as the route expects it."""
+        others = self._site.held_bytes(excluding=self._holdings)
+        backward = self.footprint.base_bytes(self._holdings.tape.outside_bytes, accumulating)
+        return Situation(
+            self.forward_base_bytes() + self._earlier_bytes + others,
+            backward + max(route.extras) + others,
+            accumulating,
+        )
 
     def situation(self, restart_at: int | None) -> Situation:
         holdings, base = self._holdings, self.backward_base_bytes() + self.foreign_bytes()
@@ -81,13 +94,13 @@ class Accounts:
             )
         if holdings.keeps_roots:
             base += holdings.held_bytes
-        return Situation(0, base, self.accumulating, restart_at, holdings.offloaded())
+        return Situation(0, base, self.accumulating, 1.0, restart_at, holdings.offloaded())
 
     def need_outside_backward(self, route: Route, kept_outputs_bytes: int = 0) -> Need:
         """The least that forward and the optimizer's step need."""
         nbytes, place = route.forward_need(bool(self._site.stores))
         footprint, stepping = self.footprint, 0
-        copied = self.copied_weight_bytes() if self._site.has_optimizer else 0
+        copied = self.copied_weight_bytes() if self._site.optimizers else 0
         kept_outputs_bytes += copied if kept_outputs_bytes else 0
         nbytes += self.forward_base_bytes() + max(self._earlier_bytes, kept_outputs_bytes)
         if footprint.optimizer_bytes or copied:

@@ -4,6 +4,7 @@ import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -45,6 +46,20 @@ class Arguments:
             tuple(leaf for leaf in leaves if isinstance(leaf, str)),
             not all(isinstance(leaf, (Tensor, int, float, str, *_CONSTANTS)) for leaf in leaves),
         )
+
+    def within(self, other: "Arguments") -> bool:
+        """Whether no dimension is larger than in another call of this kind."""
+        pairs = zip(chain(*self.shapes), chain(*other.shapes), strict=True)
+        return all(ours <= theirs for ours, theirs in pairs)
+
+    def ratios_over(self, other: "Arguments") -> tuple[float, float]:
+        """The least and the greatest growth among the tensors whose shape differs."""
+        ratios = [
+            _ratio(math.prod(ours), math.prod(theirs))
+            for ours, theirs in zip(self.shapes, other.shapes, strict=True)
+            if ours != theirs
+        ]
+        return min(ratios, default=1.0), max(ratios, default=1.0)
 
     def growth_over(self, earlier: "Arguments") -> float:
         """At most how many times the activations of an earlier call of this kind it needs.

@@ -34,6 +34,8 @@ class Call:
         self.holdings = Holdings(self.tape, site.ledger, site.stores)
         self.accounts = Accounts(site, self.holdings, weights, footprint)
         self.program: Program | None = None
+        self.growth = 1.0
+        """Its size over its route's. It may be a little smaller than that."""
         self.peak_bytes = 0
         self.stopwatch = Stopwatch(site.device)
         self.undo: Callable[[], None] | None = None
@@ -45,7 +47,7 @@ class Call:
         self._sample_checked = False
         self._backward_id = -1
         self._next_stage = 0
-        self._measuring = False
+        self._measuring = self._probes_replays = False
         self._stage_bytes: dict[int, int] = {}
 
     def finish_forward(self, route: Route, handles: Sequence[Handle], escaped: list[Cell]) -> None:
@@ -61,14 +63,15 @@ class Call:
         with _torch.unrecorded():
             self._sample = WeightSample(self.tape)
 
-    def measure(self, nodes: Sequence[_torch.Node | None]) -> None:
+    def measure(self, nodes: Sequence[_torch.Node | None], only_unknown: bool) -> None:
         """Measure each node, and each replay, when backward runs it."""
-        self._measuring = True
+        self._measuring, self._probes_replays = True, not only_unknown
         trace, call = self.route.trace, weakref.ref(self)
         if len(nodes) != len(trace.backward.nodes):
             return
         for node, live in zip(trace.backward.nodes, nodes, strict=True):
-            if live and live.name() == node.name:
+            wanted = not only_unknown or node.cost.peak_bytes is None
+            if wanted and live and live.name() == node.name:
                 stage = trace.stage_of_node.get(node.number)
                 timer = _NodeTimer(call, Probe(self.site.device), node.cost, stage)
                 live.register_prehook(timer.start)
@@ -129,6 +132,7 @@ class Call:
     def _begin_backward(self, stage: int) -> None:
         site, holdings = self.site, self.holdings
         self._backward_id, self._sample_checked = _torch.backward_id(), False
+        site.pool.stop_waiting(self)
         _torch.after_backward(self._end_backward)
         self.stopwatch.mark()
         overwritten = any(_torch.version(s.watch) != s.version for s in self._escaped_saves)
@@ -137,12 +141,12 @@ class Call:
             self._next_stage = 0
             holdings.give_up()
         holdings.keeps_roots = _torch.retains_graph()
-        holdings.probe = Probe(site.device) if self._measuring else None
+        holdings.probe = Probe(site.device) if self._probes_replays else None
 
-        follows_another = site.latest_backward_id == self._backward_id
-        site.latest_backward_id = self._backward_id
+        follows_another = site.pool.latest_backward_id == self._backward_id
+        site.pool.latest_backward_id = self._backward_id
         self.accounts.recount(self.route, self._escaped, follows_another)
-        self.accounts.teach(self.route)
+        self.accounts.teach(self.route, self.growth)
         if not self._fits_outside_backward():
             self._restart(stage)
         if self.program is None and holdings.intact:
@@ -172,7 +176,8 @@ class Call:
         situation, links = accounts.situation(stage), site.links()
         self.program = None
         if self._fits_outside_backward():
-            self.program = self.route.program(situation, links, self._usable_bytes())
+            with site.tally.planning():
+                self.program = self.route.program(situation, links, self._usable_bytes())
         undo, self.undo = self.undo, None
         if self.program is None:
             if undo:
@@ -217,12 +222,13 @@ class Call:
         stages, accounts = program.graph.stages, self.accounts
         if self._measuring and not self.route.measured:
             self.route.mark_measured()
+        if self._probes_replays:
             stages = self.route.trace.graph(program.accumulating).stages
         ending = accounts.backward_base_bytes(program) + accounts.outputs_bytes
         ending += stages[max(self._stage_bytes)].tail_bytes
         nodes = (nbytes + stages[stage].node_bytes for stage, nbytes in self._stage_bytes.items())
         peak = max(self.peak_bytes, ending, *nodes)
-        self.site.outcome = Outcome(self.route, accounts.footprint, program, peak, self.stopwatch)
+        self.site.publish(Outcome(self.route, accounts.footprint, program, peak, self.stopwatch))
 
 
 class _NodeTimer:

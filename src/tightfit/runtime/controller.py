@@ -6,28 +6,24 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _torch
-from ..graph import SplitChoices
 from ..options import Options
 from ..record.tensors import differentiable, leaves
+from .advice import Adviser
 from .arguments import Arguments
+from .atlas import Atlas
 from .call import Call
 from .footprint import Footprint, Weights
 from .forward import ForwardPass
-from .program import Program
-from .route import Route, Situation
+from .route import Route
 from .site import Outcome, Site
 
-T = TypeVar("T")
-
-_MOST_SHAPES = 32
-_ROUTES_PER_SHAPE = 4
 _DEVICE_TYPES = ("cpu", "cuda")
 
 _thread = threading.local()
@@ -38,12 +34,9 @@ class Controller:
         self.options = options
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.site: Site | None = None
-        self._routes: dict[object, list[Route]] = {}
-        """For each shape of call, the routes that it has taken, latest first."""
-        self._latest: dict[object, tuple[Arguments, Route]] = {}
-        """For each kind of call, the latest recorded one."""
+        self.atlas = Atlas()
 
-    def prepare(self, weights: Weights, device: torch.device) -> Site:
+    def prepare(self, model: nn.Module, device: torch.device) -> Site:
         """Set up for the device that the model is on now."""
         site = self.site
         if site is None or site.device != device or site.process != os.getpid():
@@ -52,9 +45,8 @@ class Controller:
                     f"tightfit runs on CPU and CUDA, but the model is on {device}. "
                     "Move it to one of those, or call tightfit.remove(model)."
                 )
-            self._routes.clear()
-            self._latest.clear()
-            site = self.site = Site(self.options, device, weights, self.optimizers)
+            self.atlas = Atlas()
+            site = self.site = Site(self.options, device, model, self.optimizers)
         return site
 
     def __call__(
@@ -69,86 +61,47 @@ class Controller:
         device = weights.device or next((tensor.device for tensor in inputs), None)
         if device is None or device.type == "meta":
             return run()
-        site = self.prepare(weights, device)
+        site = self.prepare(model, device)
+        share = site.pool.enter()
         footprint = site.footprint(weights)
         arguments = Arguments.of(model, weights.parameters, items, kwargs, device)
+        routes = self.atlas.of_kind(arguments)
 
         _thread.busy = True
         try:
-            if latest := self._latest.get(arguments.kind):
-                growth = arguments.growth_over(latest[0])
-                if _fits_twice(site, footprint, latest[1], growth):
-                    return _run_unrecorded(site, run, Outcome(latest[1], footprint), growth)
-            routes = self._routes.get((arguments.kind, arguments.shapes), [])
-            plan = trial = None
-            if routes and routes[0].exact:
-                trial = _revise(site, routes[0], footprint)
-                plan = None if trial else _choose(site, routes[0], footprint)
+            for route in routes:
+                growth = arguments.growth_over(route.arguments)
+                if _fits_twice(site, footprint, route, growth):
+                    return _run_unrecorded(site, run, Outcome(route, footprint), growth)
+            covering = self.atlas.covering(arguments, routes)
+            advice = trial = None
+            if start := covering or self.atlas.nearest(arguments, routes):
+                growth = arguments.ratios_over(start.arguments)[1]
+                adviser = Adviser(site, footprint, share, start, growth, covering is not None)
+                with site.tally.planning():
+                    trial = adviser.better_splits()
+                    advice = None if trial else adviser.advice()
             call = Call(site, weights, footprint)
-            forward_pass = ForwardPass(call, model, weights, plan)
+            forward_pass = ForwardPass(call, model, weights, arguments, advice)
             if self.options.split:
                 forward_pass.allow_splitting(trial)
-            output, route = forward_pass.execute(run, inputs, routes)
+            same = [route for route in routes if route.arguments.shapes == arguments.shapes]
+            output, route = forward_pass.execute(run, inputs, same)
         finally:
             _thread.busy = False
 
-        known = route in routes
-        routes = [route, *(other for other in routes if other is not route)][:_ROUTES_PER_SHAPE]
-        _remember(self._routes, (arguments.kind, arguments.shapes), routes)
-        _remember(self._latest, arguments.kind, (arguments, route))
+        if start and trial:
+            self.atlas.forget(start)
+        if covering and forward_pass.advice and route is not covering:
+            self.atlas.note_departure(covering, route)
+        else:
+            self.atlas.use(route)
         # Whether the caller keeps large by-products, such as logits, changes the minimum, and
         # shows only when backward begins. Otherwise there is no reason to wait.
-        if known or not route.trace.has_by_products:
+        if route in routes or not route.trace.has_by_products:
             call.check_budget()
+        site.pool.wait(call)
         return output
-
-
-def _remember(table: dict[object, T], key: object, entry: T) -> None:
-    table.pop(key, None)
-    table[key] = entry
-    if len(table) > _MOST_SHAPES:
-        del table[next(iter(table))]
-
-
-def _situation(site: Site, route: Route, footprint: Footprint, accumulating: bool) -> Situation:
-    outside = route.trace.outside_bytes
-    return Situation(
-        footprint.base_bytes(outside) + footprint.gradient_bytes + site.ledger.live_bytes,
-        footprint.base_bytes(outside, accumulating) + max(route.extras) + site.held_bytes(),
-        accumulating,
-    )
-
-
-def _accumulates(route: Route, footprint: Footprint) -> bool:
-    existing = footprint.gradient_bytes > 0 and not route.clears_gradients_late
-    return existing or not route.trace.backward.complete
-
-
-def _revise(site: Site, route: Route, footprint: Footprint) -> SplitChoices | None:
-    if not (route.revisable and route.measured):
-        return None
-    accumulating = route.has_accumulated or _accumulates(route, footprint)
-    situation = _situation(site, route, footprint, accumulating)
-    usable = site.limit.usable_bytes(len(route.trace.signatures), measured=False)
-    return route.revised_choices(situation, site.links(), usable)
-
-
-def _choose(site: Site, route: Route, footprint: Footprint) -> tuple[Route, Program] | None:
-    trace = route.trace
-    usable = site.limit.usable_bytes(len(trace.signatures), route.measured)
-    base = footprint.base_bytes(trace.outside_bytes)
-
-    def attempt() -> Program | None:
-        situation = _situation(site, route, footprint, _accumulates(route, footprint))
-        program = route.program(situation, site.links(), usable)
-        return program if program and site.has_room(program) else None
-
-    # Calls that wait for their backward may keep up to half of the room.
-    program = attempt() if site.held_bytes() <= (usable - base) / 2 else None
-    if program is None and site.holdings:
-        site.give_up()
-        program = attempt()
-    return (route, program) if program else None
 
 
 def _fits_twice(site: Site, footprint: Footprint, route: Route, growth: float) -> bool:
@@ -156,14 +109,13 @@ def _fits_twice(site: Site, footprint: Footprint, route: Route, growth: float) -
     trace = route.trace
     if site.limit.minimal or route.choices.saves_memory:
         return False
-    if not (route.measured and route.exact and trace.predictable):
+    if not (route.measured and trace.predictable and math.isfinite(growth)):
         return False
-    needed = site.ledger.live_bytes + (route.plain_bytes + trace.outside_bytes) * growth
     base = footprint.base_bytes(0, accumulating=True) + max(route.extras)
-    usable = site.limit.usable_bytes(len(trace.signatures), route.measured)
-    return base + max(2 * needed, footprint.optimizer_step_bytes) <= usable and math.isfinite(
-        growth
-    )
+    room = site.limit.usable_bytes(len(trace.signatures), route.measured) - base
+    if max(2 * trace.saved_bytes * growth, footprint.optimizer_step_bytes) > room:
+        return False
+    return 2 * (site.ledger.live_bytes + (route.plain_bytes + trace.outside_bytes) * growth) <= room
 
 
 class _Charge:
@@ -177,5 +129,6 @@ def _run_unrecorded(site: Site, run: Callable[[], Any], outcome: Outcome, growth
     for tensor in differentiable(leaves(output)):
         assert tensor.grad_fn is not None
         tensor.grad_fn.register_prehook(lambda _: charge.clear())
-    site.outcome = outcome
+    site.pool.wait(charge[0])
+    site.publish(outcome)
     return output

@@ -1,7 +1,9 @@
 """What sits on the device whatever the plan: weights, gradients and optimizer state."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -44,6 +46,16 @@ class Weights:
         devices = [tensor.device for tensor in (*self.parameters, *self.buffers)]
         accelerators = (device for device in devices if device.type != "cpu")
         self.device = next(accelerators, devices[0] if devices else None)
+
+    def beside(self, models: Sequence[nn.Module]) -> "Weights":
+        """These and the other models', with whatever they share counted once."""
+        if not models:
+            return self
+        both = copy.copy(self)
+        parameters = chain(self.parameters, *(model.parameters() for model in models))
+        buffers = chain(self.buffers, *(model.buffers() for model in models))
+        both.parameters, both.buffers = list(set(parameters)), list(set(buffers))
+        return both
 
     def by_storage(self) -> dict[int, Tensor | None]:
         """By the ``id`` of its storage: each weight, and None for each buffer that may change.

@@ -1,10 +1,15 @@
-"""Runs one forward call: along a plan while it matches, and cautiously otherwise.
+"""Runs one forward call, in the first of three ways that still works.
+
+1. It follows a route's program, while its operators are the route's and no larger.
+2. It is guided by the route's plan, while what that holds fits. See ``guide.py``.
+3. It runs cautiously.
 
 The cautious policy has two states. While activations fill under half of the room, and the next
 operator surely fits, it keeps what autograd saves. After that it keeps only the roots, which is
 the least that any plan could hold, and backward starts by recomputing what its plan needs.
 """
 
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,21 +22,23 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..graph import SplitChoices
-from ..record.backward import read_backward
+from ..record.backward import Backward, read_backward
 from ..record.measure import Cost, Probe, cost_of, operator_key, predicted_bytes
 from ..record.origin import Locator
 from ..record.recorder import Recorder
 from ..record.state import RandomState, default_generator
 from ..record.storages import Storages
-from ..record.tape import Cell, Origin, TapeOp
+from ..record.tape import Cell, Origin, Save, TapeOp
 from ..record.tensors import arguments_tensors, differentiable, is_plain, leaves
 from ..record.trace import Signature, Trace, ending, signature
 from ..split import Deferred, Splitter
+from .advice import Advice
+from .arguments import Arguments
 from .call import Call
 from .footprint import Weights
+from .guide import Guide
 from .handles import Handle, Kept, unpack
-from .program import Program
-from .route import Route
+from .route import Family, Route
 from .splitting import Splitting
 
 _UNKNOWN_OP_COPIES = 3
@@ -41,9 +48,20 @@ _UNDO_BYTES = 2**20
 
 class ForwardPass:
     def __init__(
-        self, call: Call, model: nn.Module, weights: Weights, plan: tuple[Route, Program] | None
+        self,
+        call: Call,
+        model: nn.Module,
+        weights: Weights,
+        arguments: Arguments,
+        advice: Advice | None,
     ) -> None:
-        self._call = call
+        self._call, self._arguments = call, arguments
+        self.advice = advice
+        """None once the call runs cautiously."""
+        self._guide: Guide | None = None
+        self._operands: tuple[int, ...] = ()
+        self._basis: Cost | None = None
+        """The running operator's operands, and the measurement that stands in for its own."""
         self._model, self._weights = model, weights
         self._weight_storages = weights.by_storage()
         self._splitting: Splitting | None = None
@@ -57,26 +75,28 @@ class ForwardPass:
         self._handles: list[weakref.ref[Handle]] = []
         self._probe = Probe(call.site.device)
         self._locator: Locator | None = None
-        self._route = plan[0] if plan else None
-        call.program = plan[1] if plan else None
-        self._exact = plan is None
         self._script: Iterator[int | None] = iter(())
         self._resume_after: int | None = None
         self._frame_id = 0
-        if call.program:
+        if advice and advice.program:
+            call.program = advice.program
             self._script = call.program.forward(call.holdings)
             self._resume_after = next(self._script)
+            return
+        call.undo = _undoer(weights, call.site.device)
+        if advice:
+            self._guide = Guide(advice)
         else:
             call.holdings.keeps_saved = call.holdings.intact = not call.site.limit.minimal
-            call.undo = _undoer(weights, call.site.device)
 
     def allow_splitting(self, trial: SplitChoices | None) -> None:
-        """Split as on the plan's route, as ``trial`` says, or else wherever it seems needed."""
-        call, given = self._call, self._route.choices if self._route else trial
+        """Split as on the advised route, as ``trial`` says, or else wherever it seems needed."""
+        call, advice = self._call, self.advice
+        given, growth = (advice.route.choices, advice.growth) if advice else (trial, 1.0)
         self._on_trial = trial is not None
-        if given is None or given.deferred or given.tied:
+        if not call.program or (given and (given.deferred or given.tied)):
             self._splitting = Splitting(
-                self._site, self._weights, call.accounts, self._holdings, given
+                self._site, self._weights, call.accounts, self._holdings, given, growth
             )
             self._splitter = Splitter(self._splitting, self._site.device, self._weight_storages)
             call.accounts.copied_weight_bytes = self._splitter.weight_bytes
@@ -107,39 +127,109 @@ class ForwardPass:
         return output, self._finish(output, escaped, first_node, known)
 
     def run(self, op: TapeOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        index = len(self._tape.ops)
-        if self._route:
-            trace = self._route.trace
-            if self._holdings.intact and index < len(trace.signatures):
-                expected = trace.signatures[index]
-                nbytes = expected.new_bytes + trace.workspace_bytes(index)
-                if expected.func is op.func and expected.reads == op.reads and self._fits(nbytes):
-                    op.origin = trace.origins[index]
-                    return op.func(*args, **kwargs)
-            self._leave_plan()
+        if self.advice and not self._holdings.intact:
+            self._turn_cautious()
+        if self._call.program and self._follows(op):
+            return op.func(*args, **kwargs)
 
         self._storages.sweep()
         self._locator = self._locator or Locator(self._model, self._frame_id)
-        cost = Cost() if op.dynamic else cost_of(operator_key(op.func, args, kwargs))
-        op.origin = Origin(*self._locator.locate(), cost)
-        if self._holdings.keeps_saved and not self._roomy(op, args, kwargs):
-            self._site.give_up()
-        if not self._holdings.keeps_saved:
-            self._holdings.evict_roots(only_idle=True)
+        module, source = self._locator.locate()
+        self._operands, self._basis = self._operand_bytes(args), None
+        if self._guide:
+            self._basis = self._guide.pair(op, module, source, self._operands)
+            if not self._guided_room(self._guide, op, args, kwargs):
+                self._turn_cautious()
+        if self._basis:
+            op.origin = Origin(module, source, self._basis)
+            return op.func(*args, **kwargs)
+
+        shared = not (op.dynamic or self._guide)
+        cost = cost_of(operator_key(op.func, args, kwargs)) if shared else Cost()
+        op.origin = Origin(module, source, cost)
+        if not self._guide:
+            if self._holdings.keeps_saved and not self._roomy(cost, op, args, kwargs):
+                self._site.give_up()
+            if not self._holdings.keeps_saved:
+                self._holdings.evict_roots(only_idle=True)
         before = self._site.ledger.live_bytes
         result = self._probe.measure(cost, partial(op.func, *args, **kwargs))
         self._note_peak(before + (cost.peak_bytes or 0))
         return result
 
     def recorded(self, op: TapeOp) -> None:
-        index = len(self._signatures)
-        self._signatures.append(signature(self._tape, op))
-        if not self._route:
-            return
-        if self._signatures[index] != self._route.trace.signatures[index]:
-            self._leave_plan()
-        elif index == self._resume_after:
-            self._resume_after = next(self._script)
+        index, latest = len(self._signatures), signature(self._tape, op)
+        assert op.origin is not None
+        module, source, cost = op.origin
+        if self._call.program:
+            assert self.advice is not None
+            if self.advice.route.trace.signatures[index].covers(latest):
+                self._signatures.append(latest)
+                if index == self._resume_after:
+                    self._resume_after = next(self._script)
+                return
+            self._operands, self._basis = cost.sizes[:-1], cost.basis or cost
+            self._turn_guided().pair(op, module, source, self._operands)
+
+        self._signatures.append(latest)
+        sizes = *self._operands, op.new_bytes
+        if self._basis:
+            op.origin = Origin(module, source, cost := self._basis.scaled(sizes))
+            self._note_peak(self._site.ledger.live_bytes + (cost.peak_bytes or 0) - op.new_bytes)
+        else:
+            cost.sizes = sizes
+        for value, store in self._guide.decisions(self._tape) if self._guide else ():
+            if self._tape.values[value].producer is not None and value in self._tape.latest:
+                self._holdings.keep(value)
+                self._storages.watch(self._tape.latest[value])
+            if store:
+                self._holdings.offload(value, store)
+
+    def _follows(self, op: TapeOp) -> bool:
+        """Whether the program expects this operator, and it fits. If not, leave the program."""
+        assert self.advice is not None
+        index, trace = len(self._tape.ops), self.advice.route.trace
+        expected = trace.signatures[index] if index < len(trace.signatures) else None
+        if expected is None or expected.func is not op.func or expected.reads != op.reads:
+            self._turn_guided()
+        elif self._fits(expected.new_bytes + trace.workspace_bytes(index)):
+            op.origin = trace.origins[index]
+            return True
+        else:
+            self._turn_cautious()
+        return False
+
+    def _operand_bytes(self, args: Sequence[Any]) -> tuple[int, ...]:
+        sizes = [tensor.numel() * tensor.itemsize for tensor in arguments_tensors(args)]
+        splits = self._splitting.made.splits if self._splitting else []
+        if splits and splits[-1].op == len(self._tape.ops):
+            sizes.append(splits[-1].chunk_bytes)
+        return tuple(sizes)
+
+    def _guided_room(
+        self, guide: Guide, op: TapeOp, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> bool:
+        """Whether the operator fits, once offloaded values have made way for it."""
+        assert self.advice is not None
+        basis, operands, room = self._basis, self._operands, self._room_bytes()
+        if basis is None:
+            nbytes = self._unknown_bytes(op, args, kwargs)
+        else:  # A result may grow with the product of two operands.
+            growth = max(1.0, basis.growth(operands), self.advice.growth)
+            nbytes = math.ceil((basis.peak_bytes or 0) * growth**2)
+        planned = guide.forward_peak_bytes - self._call.accounts.forward_base_bytes()
+        self._holdings.release_offloaded(min(room, planned) - nbytes)
+        live = self._site.ledger.live_bytes
+        if basis and live + nbytes > room:
+            results = predicted_bytes(op.func, args, kwargs)
+            if results is None:
+                results = basis.sizes[-1] + max(0, sum(operands) - sum(basis.sizes[:-1]))
+            nbytes = basis.scaled((*operands, results)).peak_bytes or 0
+        return live + nbytes <= room
+
+    def _unknown_bytes(self, op: TapeOp, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+        results = predicted_bytes(op.func, args, kwargs) or 0
+        return _UNKNOWN_OP_COPIES * (sum(self._operands) + results)
 
     def _pack(self, recorder: Recorder, tensor: Tensor) -> Handle | Kept:
         save = recorder.save(tensor)
@@ -150,9 +240,10 @@ class ForwardPass:
         return handle
 
     def _room_bytes(self) -> float:
-        route = self._route
+        route = self.advice.route if self.advice else None
         ops = len(route.trace.signatures if route else self._tape.ops)
-        usable = self._site.limit.usable_bytes(ops, route is not None and route.measured)
+        measured = route is not None and route.measured and not self._guide
+        usable = self._site.limit.usable_bytes(ops, measured)
         return usable - self._call.accounts.forward_base_bytes()
 
     def _note_peak(self, tracked_bytes: int) -> None:
@@ -166,27 +257,38 @@ class ForwardPass:
         self._note_peak(tracked)
         return True
 
-    def _roomy(self, op: TapeOp, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        assert op.origin is not None
-        live, room = self._site.ledger.live_bytes, self._room_bytes()
-        nbytes = op.origin.cost.peak_bytes
+    def _roomy(self, cost: Cost, op: TapeOp, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        live, room, nbytes = self._site.ledger.live_bytes, self._room_bytes(), cost.peak_bytes
         if nbytes is None and self._site.held_bytes():
-            inputs = sum(t.numel() * t.itemsize for t in arguments_tensors(args))
-            results = predicted_bytes(op.func, args, kwargs) or 0
-            nbytes = _UNKNOWN_OP_COPIES * (inputs + results)
+            nbytes = self._unknown_bytes(op, args, kwargs)
         return live <= room / 2 and live + (nbytes or 0) <= room
 
-    def _leave_plan(self) -> None:
-        assert self._route is not None
-        expected, self._route, self._call.program = self._route.trace.values, None, None
+    def _leave_program(self) -> None:
+        """Holding values has hidden when the model let go of them. The route's trace knows."""
+        assert self.advice is not None
+        expected, self._call.program = self.advice.route.trace.values, None
+        for cell in self._tape.cells:
+            storage = cell.storage()
+            if storage is not None and _torch.has_tensors(storage):
+                self._storages.watch(storage)
+            elif cell.value < len(expected):
+                latest = len(self._tape.ops) - 1 if cell.last_op is None else cell.last_op
+                cell.last_op = max(cell.first_op, min(latest, expected[cell.value].freed))
+
+    def _turn_guided(self) -> Guide:
+        assert self.advice is not None
+        self._leave_program()
+        self._guide = Guide(self.advice)
+        self._guide.take_over(self._tape, len(self._signatures))
+        return self._guide
+
+    def _turn_cautious(self) -> None:
+        if self._call.program:
+            self._leave_program()
+        self.advice = self._guide = self._basis = None
         self._site.give_up()
         if self._splitting:
             self._splitting.given = None
-        # Holding values has hidden when the model let go of them. The plan's trace knows.
-        for cell in self._tape.cells:
-            if cell.last_op is not None and cell.first_op < len(self._signatures) - 1:
-                known = expected[cell.value].freed if cell.value < len(expected) else cell.last_op
-                cell.last_op = max(cell.first_op, min(cell.last_op, known))
 
     def _finish(
         self, output: Any, escaped: list[Cell], first_node: int, known: Sequence[Route]
@@ -196,40 +298,70 @@ class ForwardPass:
         saves = [handle.save for handle in handles]
         end = ending(tape, saves, escaped)
         choices = self._splitting.made if self._splitting else SplitChoices()
-
-        def matches(route: Route) -> bool:
-            trace = route.trace
-            return (trace.ending, trace.signatures, route.choices) == (
-                end,
-                self._signatures,
-                choices,
-            )
-
-        route = self._route
-        if route and not (self._holdings.intact and matches(route)):
-            self._leave_plan()
-            route = None
-        route = route or next((r for r in known if r.exact >= self._exact and matches(r)), None)
+        route = self._known_route(end, choices, known)
         nodes: list[_torch.Node | None] = []
         if route is None or not route.measured:
-            outputs = differentiable(t for t in leaves(output) if not isinstance(t, Deferred))
-            kept = (cell.tensor() for cell in escaped)
-            stashed = differentiable(t for t in kept if not isinstance(t, Deferred))
-            pending = self._splitter.pending() if self._splitter else []
-            device = self._site.device
-            backward, nodes = read_backward(outputs, stashed, pending, saves, first_node, device)
-            if route is None:
-                route = Route(
-                    Trace(tape, self._signatures, end, saves, backward), self._exact, choices
-                )
-                route.revisable = bool(choices.splits) and not self._on_trial
+            with self._site.tally.planning():
+                backward, nodes = self._read_backward(output, escaped, saves, first_node)
+                if route is None:
+                    trace = Trace(tape, self._signatures, end, saves, backward)
+                    route = self._new_route(trace, choices)
         call.finish_forward(route, handles, escaped)
         if nodes:
-            call.measure(nodes)
+            call.measure(nodes, only_unknown=self._guide is not None)
         if not call.program:
             self._holdings.retain(route.trace.needed)
             if not self._fits(route.trace.backward.loss_bytes):
                 self._site.give_up()
+        return route
+
+    def _known_route(
+        self, end: object, choices: SplitChoices, known: Sequence[Route]
+    ) -> Route | None:
+        if self.advice and not self._holdings.intact:
+            self._turn_cautious()
+        if self.advice and self._call.program:
+            route, trace = self.advice.route, self.advice.route.trace
+            whole = len(trace.signatures) == len(self._signatures) and trace.ending == end
+            if whole and route.choices.covers(choices):
+                self._call.growth = self.advice.growth or 1.0
+                return route
+            self._turn_guided()
+        if self._guide:
+            return None
+        taken = end, self._signatures, choices
+        same = (r for r in known if (r.trace.ending, r.trace.signatures, r.choices) == taken)
+        return next(same, None)
+
+    def _read_backward(
+        self, output: Any, escaped: list[Cell], saves: list[Save], first_node: int
+    ) -> tuple[Backward, list[_torch.Node | None]]:
+        outputs = differentiable(t for t in leaves(output) if not isinstance(t, Deferred))
+        kept = (cell.tensor() for cell in escaped)
+        stashed = differentiable(t for t in kept if not isinstance(t, Deferred))
+        pending = self._splitter.pending() if self._splitter else []
+        costs = self._guide.cost_of if self._guide else None
+        return read_backward(outputs, stashed, pending, saves, first_node, self._site.device, costs)
+
+    def _new_route(self, trace: Trace, choices: SplitChoices) -> Route:
+        """If the call was guided, also plan its backward from what it has stored."""
+        advice, guide, call = self.advice, self._guide, self._call
+        if advice is None or guide is None:
+            family = Family(self._arguments, bool(choices.splits) and not self._on_trial)
+            return Route(trace, self._arguments, choices, family)
+        route = Route(trace, self._arguments, choices, advice.route.family)
+        route.varies = advice.route.varies
+        route.extras.append(round(max(advice.route.extras) * max(1.0, advice.growth)))
+        present, away = self._holdings.stored()
+        usable = self._site.limit.usable_bytes(len(self._tape.ops), measured=False)
+        situation = call.accounts.expected(route, advice.situation.accumulating)
+        advised = partial(guide.choices, present=present, away=away)
+        call.program = route.adopt(present, advised, situation, advice.links, usable)
+        if call.program:
+            self._holdings.settle(call.program.plan, advice.links)
+        else:
+            self._turn_cautious()
+            route.family = Family(self._arguments, revisable=bool(choices.splits))
         return route
 
 

@@ -1,7 +1,7 @@
 """The storages that one call holds, and the operations that generated code does on them."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from functools import partial
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._torch import Operator, Storage
 from ..errors import OffloadError
-from ..graph import SMALLEST_TRANSFER_BYTES, ancestry
+from ..graph import SMALLEST_TRANSFER_BYTES, Link, Plan, ancestry
 from ..record.measure import Probe
 from ..record.replay import inputs_of, replay
 from ..record.tape import Tape
@@ -43,7 +43,7 @@ class Holdings:
         """Each stage's handles, with their values."""
         self.probe: Probe | None = None
         self.replay_peak_bytes = 0
-        self._ledger = ledger
+        self.ledger = ledger
         self._stores = stores
         self._parcels: dict[int, tuple[int, Parcel]] = {}
         self._spare_roots: dict[int, Storage] = {}
@@ -67,7 +67,7 @@ class Holdings:
 
     def prefetch(self, value: int) -> None:
         storage = self._parcels[value][1].fetch()
-        self._ledger.track(storage)
+        self.ledger.track(storage)
         self.hold(value, storage)
 
     def wait(self, value: int) -> None:
@@ -87,10 +87,10 @@ class Holdings:
         work = partial(replay, self.tape, index, func, given)
         results = self.probe.measure(op.origin.cost, work) if self.probe and op.origin else work()
         allocated = op.origin.cost.peak_bytes if op.origin else None
-        peak = self._ledger.live_bytes + (allocated or op.new_bytes)
+        peak = self.ledger.live_bytes + (allocated or op.new_bytes)
         self.replay_peak_bytes = max(self.replay_peak_bytes, peak)
         for storage in results:
-            self._ledger.track(storage)
+            self.ledger.track(storage)
         return results
 
     def serve(self, stage: int) -> None:
@@ -103,7 +103,7 @@ class Holdings:
     # What the recorder tells us.
 
     def allocated(self, storage: Storage) -> None:
-        self._ledger.track(storage)
+        self.ledger.track(storage)
 
     def saved(self, value: int, storage: Storage) -> None:
         if (self.keeps_saved or self._is_root(value)) and not self._has(value):
@@ -113,7 +113,7 @@ class Holdings:
         self.wait(value)
         if value in self.held or value not in self._parcels:
             self.hold(value, data.clone().untyped_storage())
-            self._ledger.track(self.held[value])
+            self.ledger.track(self.held[value])
             self._idle_roots.append(value)
 
     def overwritten(self, value: int) -> None:
@@ -147,11 +147,41 @@ class Holdings:
                 if value in self._parcels:
                     self.release(value)
 
+    def release_offloaded(self, most_live_bytes: float) -> None:
+        """Let go of values that have a copy, oldest first, until the ledger is low enough."""
+        if self.ledger.live_bytes > most_live_bytes:
+            for value in [value for value in self._parcels if value in self.held]:
+                self.release(value)
+                if self.ledger.live_bytes <= most_live_bytes:
+                    break
+
+    def stored(self) -> tuple[set[int], dict[int, int]]:
+        """The values that are held or in a store, and the link of each of the latter."""
+        away = {value: link for value, (link, _) in self._parcels.items()}
+        return self.held.keys() | away.keys(), away
+
+    def settle(self, plan: Plan, links: Sequence[Link]) -> None:
+        """Hold and store just what the plan's own forward would have left."""
+        turn = plan.timeline.turn
+        fetched = {(copy.value, copy.start) for copy in plan.prefetches}
+        held = {
+            v for v, start, end in plan.spans if start <= turn <= end and (v, start) not in fetched
+        }
+        away = {copy.value: copy.link for copy in plan.offloads if copy.start < turn}
+        self.retain(held | away.keys())
+        for value, link in away.items():
+            self.offload(value, links[link].name)
+        for value in away.keys() - held:
+            self.release(value)
+        for value in held & self.offloaded().keys():
+            self.prefetch(value)
+            self.wait(value)
+
     def offloaded(self) -> dict[int, int]:
         """The link of each value that is only in a store."""
         return {value: link for value, (link, _) in self._parcels.items() if value not in self.held}
 
-    def retain(self, values: frozenset[int]) -> None:
+    def retain(self, values: Set[int]) -> None:
         for value in (self.held.keys() | self._parcels.keys()) - values:
             self._discard(value)
 
@@ -184,7 +214,7 @@ class Holdings:
             self.wait(value)
             return self.held[value]
         storage = self._parcels[value][1].fetch()
-        self._ledger.track(storage)
+        self.ledger.track(storage)
         self.wait(value)
         return storage
 

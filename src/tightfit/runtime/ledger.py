@@ -23,6 +23,11 @@ class Ledger:
         self._entries[key] = weakref.ref(owner, partial(self._settle, key)), nbytes
         self.live_bytes += nbytes
 
+    def absorb(self, other: "Ledger") -> None:
+        for reference, nbytes in list(other._entries.values()):
+            if (owner := reference()) is not None:
+                self.charge(owner, nbytes)
+
     def forget(self, storage: Storage) -> None:
         if id(storage) in self._entries:
             self._settle(id(storage))

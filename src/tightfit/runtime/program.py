@@ -22,6 +22,7 @@ _serial_numbers = count(1)
 class Program:
     def __init__(self, graph: Graph, trial: Trial, accumulating: bool) -> None:
         self.graph, self.plan, self.price = graph, trial.plan, trial.price
+        self.choices = trial.choices
         self.accumulating = accumulating
         """Whether it counts on the weights' gradients existing already."""
         self.planning_seconds = 0.0

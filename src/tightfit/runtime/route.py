@@ -1,29 +1,32 @@
 """One way through the model: a trace, the plans made for it, and what its backward has shown."""
 
-import gc
 import logging
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import SMALLEST_TRANSFER_BYTES, Graph, Link, SplitChoices, StepKind
-from ..plan import Planner, Trial, revised_chunks
+from ..graph import SMALLEST_TRANSFER_BYTES, Graph, Link, SplitChoices, StepKind, scaled
+from ..plan import Choices, Planner, Trial, revised_chunks
 from ..record.trace import Trace
 from ..units import format_bytes, format_seconds
+from .arguments import Arguments
 from .program import Program
 
 logger = logging.getLogger("tightfit")
 
 _PROGRAMS_PER_ROUTE = 6
 _REUSE_SHARE = 0.02
-"""A plan is reused while the memory around it is within this share of what it was made for."""
+"""A plan is reused until the room around it has grown by this share of its peak."""
+_SEARCHES = 3
+"""After this many searches, a route's further plans are adjusted from its latest."""
+_USES_BEFORE_SEARCH = 50
+"""A route with an inherited plan earns a search of its own by being used this often."""
 _WORTH_RESIZING = 1.3
 _MIN_SLACK = 0.01
 """With budget="min", a plan this much above the smallest one may be taken if it is faster."""
@@ -40,61 +43,119 @@ class Situation(NamedTuple):
     forward_base_bytes: int
     backward_base_bytes: int
     accumulating: bool
+    share: float = 1.0
+    """The part of the room that it may hold when forward ends. The rest is for later calls."""
     restart_at: int | None = None
     """The stage from which backward has to go on with only the roots."""
     offloaded: Mapping[int, int] = {}
 
 
+@dataclass(eq=False)
+class Family:
+    """What a route shares with all those that were scaled from it."""
+
+    measured_at: Arguments
+    revisable: bool
+    """Its splits were chosen on the way, and nobody has looked at them since."""
+    has_accumulated: bool = False
+    clears_gradients_late: bool = False
+    """The user calls ``zero_grad`` between forward and backward."""
+
+
+class _Answer(NamedTuple):
+    situation: Situation
+    usable_bytes: float
+    program: Program | None
+
+
 class Route:
-    def __init__(self, trace: Trace, exact: bool, choices: SplitChoices) -> None:
-        self.trace = trace
-        self.choices = choices
-        self.revisable = False
-        """Its splits were chosen on the way, and nobody has looked at them since."""
-        self.has_accumulated = False
-        self.exact = exact
-        """False if part of it ran under another route's plan, which hid when values die."""
+    def __init__(
+        self, trace: Trace, arguments: Arguments, choices: SplitChoices, family: Family
+    ) -> None:
+        self.trace, self.arguments, self.choices, self.family = trace, arguments, choices, family
         self.measured = False
+        self.varies = False
+        """Calls have been leaving it, so they are guided by it and not matched with it."""
+        self.rival: tuple[int, int] = 0, 0
+        """A digest of the way that those calls took, and how many in a row took it."""
         self.extras: deque[int] = deque([0], maxlen=4)
         """What recent backward passes found live beyond the footprint, such as kept outputs."""
-        self.clears_gradients_late = False
-        """The user calls ``zero_grad`` between forward and backward."""
-        self._programs: deque[tuple[Situation, Program | None]] = deque(maxlen=_PROGRAMS_PER_ROUTE)
+        self._answers: deque[_Answer] = deque(maxlen=_PROGRAMS_PER_ROUTE)
+        self._seed: Choices | None = None
+        self._searches_left = _SEARCHES
+        self._uses_until_search = -1
         self._forward_needs: dict[bool, Need] = {}
 
     def mark_measured(self) -> None:
         self.measured = True
-        self._programs.clear()
+        self._answers.clear()
 
     def program(
         self, situation: Situation, links: tuple[Link, ...], usable_bytes: float
     ) -> Program | None:
         """The fastest program that fits, if any does."""
-        for earlier, program in self._programs:
-            if _serves(earlier, program, situation, usable_bytes):
-                return program
-        began = time.perf_counter()
-        with _collector_paused():
-            program = self._plan(situation, links, usable_bytes)
-        if program:
+        self._uses_until_search -= 1
+        if not self._uses_until_search:
+            self._searches_left = _SEARCHES
+            self._answers.clear()
+        for answer in self._answers:
+            if _serves(answer, situation, usable_bytes):
+                return answer.program
+        began, program = time.perf_counter(), None
+        if found := self._plan(situation, links, usable_bytes):
+            program = Program(*found, situation.accumulating)
             program.planning_seconds = time.perf_counter() - began
-        self._programs.appendleft((situation, program))
+        self._answers.appendleft(_Answer(situation, usable_bytes, program))
+        return program
+
+    def rescaled(
+        self, growth: float, situation: Situation, links: tuple[Link, ...], usable_bytes: float
+    ) -> Trial | None:
+        """A plan that should fit a call ``growth`` times as large."""
+        graph = scaled(self._graph(situation, links), growth)
+        found = self._shared(graph, situation.share, usable_bytes, search=False)
+        return found[1] if found else None
+
+    def adopt(
+        self,
+        present: set[int],
+        advised: Callable[[Graph], Choices],
+        situation: Situation,
+        links: tuple[Link, ...],
+        usable_bytes: float,
+    ) -> Program | None:
+        """A program for the call that made this route, whose forward has stored ``present``."""
+        began, graph = time.perf_counter(), self._graph(situation, links)
+        values = (
+            replace(v, storable=False)
+            if v.storable and v.producer is not None and n not in present
+            else v
+            for n, v in enumerate(graph.values)
+        )
+        graph = replace(graph, values=tuple(values))
+        budget = None if math.isinf(usable_bytes) else int(usable_bytes)
+        trial = Planner(graph).refit(advised(graph), budget)
+        if trial is None:
+            return None
+        self._searches_left, self._uses_until_search = 0, _USES_BEFORE_SEARCH
+        program = Program(graph, trial, situation.accumulating)
+        self._seed = None if program.keeps_all else trial.choices
+        program.planning_seconds = time.perf_counter() - began
         return program
 
     def revised_choices(
-        self, situation: Situation, links: tuple[Link, ...], usable_bytes: float
+        self, situation: Situation, links: tuple[Link, ...], usable_bytes: float, growth: float
     ) -> SplitChoices | None:
         """Better splits than this route's, if there are any that are worth another first step."""
-        self.revisable = False
+        self.family.revisable = False
         choices, planner = self.choices, Planner(self._graph(situation, links))
-        with _collector_paused():
-            target = self._target(planner, usable_bytes)
-            if planner.smallest.price.peak_bytes > target:
-                return None
-            rows = revised_chunks(planner, choices.splits, target, sum(choices.outputs.values()))
+        target = self._target(planner, usable_bytes)
+        if planner.smallest.price.peak_bytes > target:
+            return None
+        rows = revised_chunks(planner, choices.splits, target, sum(choices.outputs.values()))
         pairs = zip(choices.splits, rows, strict=True)
         if any(new is None or new > _WORTH_RESIZING * old.chunk_rows for old, new in pairs):
-            return choices.with_chunks(rows)
+            return choices.with_chunks([new and math.ceil(new * growth) for new in rows])
         return None
 
     @cached_property
@@ -132,21 +193,49 @@ class Route:
 
     def _plan(
         self, situation: Situation, links: tuple[Link, ...], usable_bytes: float
-    ) -> Program | None:
+    ) -> tuple[Graph, Trial] | None:
+        if situation.restart_at is None:
+            self._searches_left -= 1
+            graph = self._graph(situation, links)
+            return self._shared(graph, situation.share, usable_bytes, self._searches_left >= 0)
         # The reported minimum comes from the pessimistic graph, so that one is the last resort.
-        for pessimistic in (False, True) if situation.restart_at is not None else (False,):
+        for pessimistic in (False, True):
             graph = self._graph(situation, links, pessimistic)
-            planner = Planner(graph)
-            if trial := planner.plan(self._target(planner, usable_bytes)):
-                logger.info(
-                    "Planned %s: peak %s, %s of recompute, %d values offloaded",
-                    "a backward from scratch" if graph.restart else "a step",
-                    format_bytes(trial.price.peak_bytes),
-                    format_seconds(trial.price.recompute_seconds),
-                    len(trial.plan.offloads),
-                )
-                return Program(graph, trial, situation.accumulating)
+            if trial := self._search(Planner(graph), usable_bytes):
+                return graph, trial
         return None
+
+    def _shared(
+        self, graph: Graph, share: float, usable_bytes: float, search: bool
+    ) -> tuple[Graph, Trial] | None:
+        """A plan for a whole step, which leaves room for later calls if any plan can."""
+        graphs = [graph]
+        if share < 1 and math.isfinite(usable_bytes):
+            own_bytes = share * (usable_bytes - graph.backward_base_bytes)
+            later_bytes = int(usable_bytes - graph.forward_base_bytes - own_bytes)
+            graphs.insert(0, replace(graph, turn_bytes=max(graph.turn_bytes, later_bytes)))
+        for graph in graphs:
+            planner, trial = Planner(graph), None
+            budget = None if math.isinf(usable_bytes) else self._target(planner, usable_bytes)
+            if budget is not None and planner.keep_all.price.peak_bytes <= budget:
+                return graph, planner.keep_all
+            if self._seed and not search:
+                trial = planner.refit(self._seed, budget)
+            if trial := trial or self._search(planner, usable_bytes):
+                self._seed = trial.choices
+                return graph, trial
+        return None
+
+    def _search(self, planner: Planner, usable_bytes: float) -> Trial | None:
+        if trial := planner.plan(self._target(planner, usable_bytes)):
+            logger.info(
+                "Planned %s: peak %s, %s of recompute, %d values offloaded",
+                "a backward from scratch" if planner.graph.restart else "a step",
+                format_bytes(trial.price.peak_bytes),
+                format_seconds(trial.price.recompute_seconds),
+                len(trial.plan.offloads),
+            )
+        return trial
 
     def _target(self, planner: Planner, usable_bytes: float) -> int:
         graph = planner.graph
@@ -185,38 +274,27 @@ class Route:
         )
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes millions of tuples and no cycles, and collecting would double its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 def _without_bases(situation: Situation) -> Situation:
     return situation._replace(forward_base_bytes=0, backward_base_bytes=0)
 
 
-def _serves(then: Situation, program: Program | None, now: Situation, usable_bytes: float) -> bool:
+def _serves(answer: _Answer, now: Situation, usable_bytes: float) -> bool:
     """Whether the answer for an earlier situation, a program or none, holds for this one."""
+    then, program = answer.situation, answer.program
     if _without_bases(now) != _without_bases(then):
         return False
-    gain = max(
-        then.forward_base_bytes - now.forward_base_bytes,
-        then.backward_base_bytes - now.backward_base_bytes,
-    )
+    if math.isinf(usable_bytes):
+        return True
+    more_bytes = usable_bytes - answer.usable_bytes
     if program is None:
-        return gain <= 0
-    near = gain <= _REUSE_SHARE * program.price.peak_bytes or program.keeps_all
+        forward = then.forward_base_bytes - now.forward_base_bytes
+        return more_bytes + max(forward, then.backward_base_bytes - now.backward_base_bytes) <= 0
     peak = max(
         now.forward_base_bytes + program.forward_bytes,
         now.backward_base_bytes + program.backward_bytes[0],
     )
-    return near and peak <= usable_bytes
+    gain = more_bytes + program.price.peak_bytes - peak
+    return peak <= usable_bytes and (gain <= _REUSE_SHARE * peak or program.keeps_all)
 
 
 _TURN_PLACE = "the model's outputs and the loss computed from them"

@@ -3,8 +3,10 @@
 import os
 import weakref
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from .._torch import Storage
@@ -18,8 +20,10 @@ from .footprint import Footprint, Weights
 from .holdings import Holdings
 from .ledger import Ledger
 from .limits import Limit, resolve_host_limit, resolve_limit
+from .pool import Pool
 from .program import Program
 from .route import Need, Route
+from .tally import Tally
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,12 @@ class Outcome:
     peak_bytes: int | None = None
     """The ledger's high-water mark."""
     stopwatch: Stopwatch | None = None
+
+    @property
+    def mode(self) -> Literal["planned", "cautious", "plain"]:
+        if self.program is None:
+            return "plain"
+        return "cautious" if self.program.graph.restart else "planned"
 
 
 def open_stores(options: Options, device: torch.device) -> list[Store]:
@@ -51,29 +61,41 @@ class Site:
         self,
         options: Options,
         device: torch.device,
-        weights: Weights,
+        model: nn.Module,
         optimizers: "weakref.WeakSet[Optimizer]",
     ) -> None:
         self.device = device
         self.process = os.getpid()
-        self.ledger = Ledger()
+        self.model, self.optimizers = weakref.ref(model), optimizers
+        self.pool = Pool(device, self)
         self.stores = open_stores(options, device)
         self._links = [store.link for store in self.stores]
-        self._optimizers = optimizers
-        self.holdings: weakref.WeakSet[Holdings] = weakref.WeakSet()
-        """Those of every call whose backward may still come."""
-        self.latest_backward_id = -1
         self.outcome: Outcome | None = None
-        own_bytes = self.footprint(weights).weight_bytes
+        self.tally = Tally()
+        own_bytes = self.footprint(Weights(model)).weight_bytes
         self.limit: Limit = resolve_limit(options.budget, device, own_bytes)
 
     @property
-    def has_optimizer(self) -> bool:
-        return bool(self._optimizers)
+    def ledger(self) -> Ledger:
+        return self.pool.ledger
+
+    @property
+    def holdings(self) -> "weakref.WeakSet[Holdings]":
+        return self.pool.holdings
+
+    def publish(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        self.tally.calls[outcome.mode] += 1
 
     def footprint(self, weights: Weights, own: Holdings | None = None) -> Footprint:
+        """That of all the models in the pool. ``weights`` are this one's."""
         waiting = sum(other.tape.outside_bytes for other in self.holdings if other is not own)
-        return weights.footprint(self.device, self._optimizers, self.ledger.live_bytes, waiting)
+        members = list(self.pool.members)
+        others = [model for m in members if m is not self and (model := m.model()) is not None]
+        optimizers = {optimizer for member in members for optimizer in member.optimizers}
+        return weights.beside(others).footprint(
+            self.device, optimizers, self.ledger.live_bytes, waiting
+        )
 
     def links(self) -> tuple[Link, ...]:
         """The stores as the planner sees them, with the room that they have now."""

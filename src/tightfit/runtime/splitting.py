@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from .. import _torch
 from .._torch import Storage
-from ..graph import Extent, Split, SplitChoices
+from ..graph import Extent, Source, Split, SplitChoices
 from ..record.origin import user_stack_level
 from ..units import format_bytes
 from .accounts import Accounts
@@ -21,6 +21,7 @@ _UNSPLIT_COPIES = 3
 _OUTPUT_COPIES = 4
 _SURROUNDING_COPIES = 8
 """Room for the checkpoints and gradients around a region, in the sizes of its inputs."""
+_ROUNDING = 1.01
 _OPS_PER_WEIGHT = 4
 """The reserve grows with the operators, and early regions must not take the room of later ones."""
 _BLIND_SHARE = 0.25
@@ -32,9 +33,9 @@ def unsplit_bytes(choices: SplitChoices, room_bytes: int) -> int:
 
     It leaves more regions whole and takes larger chunks, so the search finds another plan.
     """
-    widest = max((split.extent.widest_bytes for split in choices.splits), default=0)
     # These bytes are room too, so they let still larger tensors stay whole.
-    return _UNSPLIT_COPIES * min(widest, max(0, room_bytes) // (_REGION_COPIES - _UNSPLIT_COPIES))
+    largest_whole = max(0, room_bytes) // (_REGION_COPIES - _UNSPLIT_COPIES)
+    return _UNSPLIT_COPIES * min(choices.widest_bytes, largest_whole)
 
 
 class Splitting:
@@ -45,10 +46,16 @@ class Splitting:
         accounts: Accounts,
         holdings: Holdings,
         given: SplitChoices | None,
+        growth: float,
     ) -> None:
         self.made = SplitChoices()
         self.given = given
-        """What to repeat. None, or a call that turns out different, decides as it goes."""
+        """What to repeat. A region that it lacks, or that has outgrown it, goes by the room."""
+        self._growth = _ROUNDING * max(1.0, growth)
+        self._advised: set[Source] = set()
+        self._waiting: dict[tuple[Source, ...], list[Split]] = {}
+        for split in reversed(given.splits if given else []):
+            self._waiting.setdefault(split.sources, []).append(split)
         self._site, self._weights = site, weights
         self._forward: tuple[Accounts, Holdings] | None = accounts, holdings
         self._ops = 0
@@ -57,33 +64,23 @@ class Splitting:
         assert self._forward is not None
         self._ops, self._forward = len(self._forward[1].tape.ops), None
 
-    def defers(self, source: int, nbytes: int) -> bool:
-        if given := self._given_for(source, nbytes):
-            deferred = source in given.deferred
-        else:
-            deferred = nbytes >= _SMALLEST_BYTES and _REGION_COPIES * nbytes > self._spare_bytes()
-        if deferred:
-            self.made.deferred.add(source)
-        return deferred
+    def defers(self, source: Source, nbytes: int) -> bool:
+        given = self.given.deferred if self.given else set()
+        return self._decide(source, nbytes, _REGION_COPIES, given, self.made.deferred)
 
-    def ties(self, source: int, nbytes: int) -> bool:
-        if given := self._given_for(source, nbytes):
-            tied = source in given.tied
-        else:
-            tied = nbytes >= _SMALLEST_BYTES and _OUTPUT_COPIES * nbytes > self._spare_bytes()
-        if tied:
-            self.made.tied.add(source)
-        return tied
+    def ties(self, source: Source, nbytes: int) -> bool:
+        given = self.given.tied if self.given else set()
+        return self._decide(source, nbytes, _OUTPUT_COPIES, given, self.made.tied)
 
-    def chunk_rows(self, sources: Sequence[int], extent: Extent) -> int | None:
+    def chunk_rows(self, sources: Sequence[Source], extent: Extent) -> int | None:
         if self._forward is None:
             return self._rows_after_forward(extent)
         rows: int | None
-        position = len(self.made.splits)
-        expected = self.given.splits[position : position + 1] if self.given else []
-        if expected and expected[0].sources == tuple(sources) and expected[0].extent == extent:
-            rows = expected[0].chunk_rows
-        elif self.given and sources and not any(sources[0] in s.sources for s in self.given.splits):
+        if self.given and (expected := self._waiting.get(tuple(sources))):
+            rows = expected.pop().rows_for(extent)
+        elif (given := self._given_for(sources)) and not any(
+            sources[0] in split.sources for split in given.splits
+        ):
             rows = None
         else:
             spare = self._spare_bytes() - _SURROUNDING_COPIES * extent.input_bytes
@@ -94,17 +91,17 @@ class Splitting:
         return rows
 
     def splits(
-        self, sources: Sequence[int], extent: Extent, chunk_rows: int, repeats: bool
+        self, sources: Sequence[Source], extent: Extent, chunk_rows: int, repeats: bool
     ) -> None:
         if self._forward is not None:
             op = len(self._forward[1].tape.ops)
             self.made.splits.append(Split(tuple(sources), op, extent, chunk_rows, repeats))
 
-    def stays_deferred(self, sources: Sequence[int], nbytes: int, already_split: bool) -> bool:
-        if already_split or not sources:
+    def stays_deferred(self, sources: Sequence[Source], nbytes: int, already_split: bool) -> bool:
+        if already_split or not sources or (self.given and sources[0] in self.given.outputs):
             stays = True
-        elif self.given:
-            stays = sources[0] in self.given.outputs
+        elif self._given_for(sources):
+            stays = False
         else:
             assert self._forward is not None
             stepping = nbytes + self._forward[0].footprint.optimizer_step_bytes
@@ -126,11 +123,22 @@ class Splitting:
     def hand_over(self, storage: Storage) -> None:
         self._site.ledger.forget(storage)
 
-    def _given_for(self, source: int, nbytes: int) -> SplitChoices | None:
+    def _decide(
+        self, source: Source, nbytes: int, copies: int, given: set[Source], made: set[Source]
+    ) -> bool:
         self.made.sizes[source] = nbytes
-        if self.given and self.given.sizes.get(source, nbytes) != nbytes:
-            self.given = None
-        return self.given
+        if self.given and nbytes <= self._growth * self.given.sizes.get(source, 0):
+            self._advised.add(source)
+            chosen = source in given
+        else:
+            large = nbytes >= _SMALLEST_BYTES and copies * nbytes > self._spare_bytes()
+            chosen = large or source in given
+        if chosen:
+            made.add(source)
+        return chosen
+
+    def _given_for(self, sources: Sequence[Source]) -> SplitChoices | None:
+        return self.given if sources and sources[0] in self._advised else None
 
     def _spare_bytes(self) -> float:
         """The room in backward, if every gradient exists and nothing is stored."""
@@ -159,7 +167,7 @@ class Splitting:
         site = self._site
         footprint = site.footprint(self._weights)
         # In a backward that has been through the model, gradients may wait unseen in autograd.
-        unseen = site.latest_backward_id == _torch.backward_id() >= 0
+        unseen = site.pool.latest_backward_id == _torch.backward_id() >= 0
         base = footprint.base_bytes(0, accumulating=unseen or footprint.gradient_bytes > 0)
         usable = site.limit.usable_bytes(self._ops, measured=True)
         return usable - base - site.ledger.live_bytes

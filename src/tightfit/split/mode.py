@@ -1,7 +1,8 @@
 """The function mode that decides, call by call, which results to defer."""
 
 import math
-from collections.abc import Container, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
+from ..graph import Source
 from ..record.tensors import is_plain
 from .attention import Attention, attention_node
 from .deferred import Deferred, wrap, wrappers_of
@@ -30,14 +32,15 @@ _LOSS_CHUNKS = 3
 class Splitter(TorchFunctionMode):
     """Enter it inside the call's saved-tensor hooks."""
 
-    def __init__(self, policy: Policy, device: torch.device, weights: Container[int]) -> None:
+    def __init__(self, policy: Policy, device: torch.device, weights: Iterable[int]) -> None:
         """``weights`` has the ``id`` of each weight's storage."""
         super().__init__()
-        self._weights = weights
+        self._weights = {key: position for position, key in enumerate(weights)}
         self._scope = Scope(policy)
         self._device = device
         self._ties = Ties()
-        self._source = -1
+        self._source: Source = -1, 0, 0
+        self._uses: Counter[tuple[int, int]] = Counter()
 
     def __enter__(self) -> "Splitter":
         self._scope.hooks = _torch.innermost_saved_tensor_hooks()
@@ -61,12 +64,21 @@ class Splitter(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         if func in _BEGINNINGS:
-            self._source += 1
+            self._name_source(args)
             with suppress(UnsupportedError):
                 return _BEGINNINGS[func](self, func, args, kwargs)
         elif written := written_by(func, args, kwargs):
             copy_before_write(t for t in written if isinstance(t, Tensor) and is_plain(t))
         return func(*args, **kwargs)
+
+    def _name_source(self, args: Sequence[Any]) -> None:
+        weight = self._source[:2]
+        for tensor in args:
+            if isinstance(tensor, Tensor) and is_plain(tensor):
+                position = self._weights.get(id(tensor.untyped_storage()))
+                weight = weight if position is None else (position, int(tensor.storage_offset()))
+        self._uses[weight] += 1
+        self._source = *weight, self._uses[weight]
 
     def _can_split(self, tensors: Sequence[Any]) -> bool:
         plain = all(t is None or (is_plain(t) and t.device == self._device) for t in tensors)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..graph import Source
 from .leaves import Leaf
 
 _serial_numbers = count()
@@ -124,7 +125,7 @@ class Node:
     """In eager it is surely contiguous."""
     inner_row_bytes: int = 0
     """The widest tensor inside ``chunk``, if that is not its result."""
-    source: int | None = None
+    source: Source | None = None
     """For a node that begins a region: its number among the call's possible beginnings."""
     scope: Any = None
     wrappers: "list[weakref.ref[Tensor]]" = field(default_factory=list)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..graph import Extent
+from ..graph import Extent, Source
 from .bypassed import Bypassed
 from .deferred import become, wrappers_of
 from .evaluate import Job, evaluate
@@ -16,8 +16,8 @@ from .sizes import extent_of
 from .whole import computed
 
 
-def sources_of(nodes: Sequence[Node], scope: Scope) -> list[int]:
-    """The numbers by which the policy knows a region."""
+def sources_of(nodes: Sequence[Node], scope: Scope) -> list[Source]:
+    """The calls by which the policy knows a region."""
     return [node.source for node in nodes if node.scope is scope and node.source is not None]
 
 

@@ -9,26 +9,26 @@ import torch
 
 from .. import _torch
 from .._torch import Storage
-from ..graph import Extent
+from ..graph import Extent, Source
 from .nodes import Node
 
 
 class Policy(Protocol):
-    def defers(self, source: int, nbytes: int) -> bool:
+    def defers(self, source: Source, nbytes: int) -> bool:
         """Whether a result of this size should wait, in case its region has to be split."""
 
-    def ties(self, source: int, nbytes: int) -> bool:
+    def ties(self, source: Source, nbytes: int) -> bool:
         """Whether the uses of an embedding of this size should share one gradient buffer."""
 
-    def chunk_rows(self, sources: Sequence[int], extent: Extent) -> int | None:
+    def chunk_rows(self, sources: Sequence[Source], extent: Extent) -> int | None:
         """The rows in a chunk, or None to run the region as the user wrote it."""
 
     def splits(
-        self, sources: Sequence[int], extent: Extent, chunk_rows: int, repeats: bool
+        self, sources: Sequence[Source], extent: Extent, chunk_rows: int, repeats: bool
     ) -> None:
         """The region is about to run in chunks."""
 
-    def stays_deferred(self, sources: Sequence[int], nbytes: int, already_split: bool) -> bool:
+    def stays_deferred(self, sources: Sequence[Source], nbytes: int, already_split: bool) -> bool:
         """Whether the model's caller cannot be given this result as a real tensor."""
 
     def make_room(self, nbytes: int, cause: str) -> None:
