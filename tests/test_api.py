@@ -21,8 +21,8 @@ from tightfit.options import parse_budget
 
 
 def test_the_public_names():
-    names = ["BudgetError", "OffloadError", "Report", "apply", "remove", "report"]
-    assert tightfit.__all__ == names
+    classes = ["BudgetError", "OffloadError", "Report", "Verification", "VerificationError"]
+    assert tightfit.__all__ == [*classes, "apply", "remove", "report", "verify"]
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,7 @@ def test_a_call_that_leaves_its_plan_stays_within_budget(surprise):
     assert tightfit.report(model).mode == "planned"
     model.surprise = surprise
     assert peaks(model, large_step, 1)[0] <= budget
-    assert tightfit.report(model).mode == "cautious"
+    assert tightfit.report(model).mode == ("planned" if surprise == "branch" else "cautious")
     model.surprise = None if surprise == "hoard" else surprise
     hoard.clear()
     assert max(peaks(model, large_step)) <= budget

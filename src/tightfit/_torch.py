@@ -8,10 +8,12 @@ import threading
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.nn.attention
+import torch.utils.checkpoint
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -26,6 +28,9 @@ _VMAP_MODE = _C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))  # Batched ba
 
 REPLICATE_METHOD = "_replicate_for_data_parallel"
 """How ``nn.DataParallel`` makes the shallow copies of a module that it runs."""
+
+CALL_METHOD = "_call_impl"
+"""What calling a module looks up on the instance. It runs the hooks and ``forward``."""
 
 Operator: TypeAlias = Any
 """An overload such as ``aten.addmm.default``."""
@@ -53,6 +58,11 @@ def current_stream_id(device: torch.device) -> int:
 def load_lazy_parts() -> None:
     """Import what a dispatch mode imports on first use, so that no training step pays for it."""
     importlib.import_module("torch._dynamo")
+
+
+def is_tracing() -> bool:
+    """Whether ``torch.fx`` or TorchScript is tracing the running code."""
+    return bool(torch.fx._symbolic_trace.is_fx_symbolic_tracing() or _C._is_tracing())
 
 
 def schema(func: Operator) -> Any:
@@ -193,6 +203,30 @@ def in_forward_ad() -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def divert_checkpoints(skips: Callable[[], bool]) -> Callable[[], None]:
+    """Make ``checkpoint`` just call its function whenever ``skips()``. Returns the way back.
+
+    Models import ``checkpoint`` by name, so the two helpers that it looks up are replaced.
+    """
+    helpers = vars(torch.utils.checkpoint)
+    names = "CheckpointFunction", "_checkpoint_without_reentrant_generator"
+    reentrant, around = originals = [helpers[name] for name in names]
+
+    def apply(function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
+        return function(*args) if skips() else reentrant.apply(function, preserve, *args)
+
+    def diverted(*args: Any, **kwargs: Any) -> Iterator[None]:
+        if not (torch.is_grad_enabled() and skips()):
+            yield from around(*args, **kwargs)
+            return
+        forward_context, _ = args[2]()  # It may change what the function computes.
+        with forward_context:
+            yield
+
+    helpers.update(zip(names, (SimpleNamespace(apply=apply), diverted), strict=True))
+    return lambda: helpers.update(zip(names, originals, strict=True))
 
 
 # Deferred tensors.

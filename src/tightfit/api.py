@@ -1,6 +1,8 @@
 """The public functions."""
 
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -8,10 +10,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from . import _torch
-from .options import parse_options
+from .options import parse_budget, parse_options
 from .reporting import Report, build_report
 from .runtime.controller import Controller
 from .runtime.footprint import Weights
+from .verifying import Verification, verified
 from .wrapper import BudgetedForward
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,8 +49,6 @@ def apply(
         TypeError, ValueError: An argument is not valid. The model is left untouched.
     """
     _require_module(model)
-    if isinstance(model, torch.jit.ScriptModule):
-        raise TypeError("A TorchScript module cannot be wrapped. Pass the module before scripting.")
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"optimizer= takes a torch optimizer, not {type(optimizer).__name__}. "
@@ -55,7 +56,7 @@ def apply(
         )
     controller = Controller(parse_options(budget, offload, host_limit, split))
     if optimizer is not None:
-        controller.optimizers.add(optimizer)
+        controller.declare(optimizer)
     _torch.load_lazy_parts()
     weights = Weights(model)
     # Setting up now reports a bad disk here, and keeps the probing out of the first step.
@@ -67,7 +68,8 @@ def apply(
 
 def remove(model: Model) -> Model:
     """Give back the plain model. Does nothing to a model that has no budget."""
-    _require_module(model)
+    if not isinstance(model, torch.jit.ScriptModule):
+        _require_module(model)
     if wrapper := BudgetedForward.of(model):
         wrapper.uninstall()
     return model
@@ -85,9 +87,50 @@ def report(model: nn.Module) -> Report:
     return build_report(site.outcome, site.limit.budget_bytes, site.tally)
 
 
+def verify(
+    model: Model, step: Callable[[Model], object], *, budget: int | float | str | None = None
+) -> Verification:
+    """Check that ``step(model)`` trains the same with and without tightfit, and leave no trace.
+
+    The step runs once plainly and three times under the budget, each time from the same state.
+    What it returns, the gradients, the buffers and the random state must agree: bit for bit, or to
+    rounding if something was split.
+
+    Args:
+        step: Runs forward and backward on one fixed batch, or returns the loss.
+        budget: By default the model's own, or ``"min"`` if it has none.
+
+    Raises:
+        VerificationError: The runs differ. The message names the first difference.
+    """
+    _require_module(model)
+    if not callable(step):
+        raise TypeError(
+            f"step must be a function, not {type(step).__name__}. "
+            "Pass one such as lambda model: model(**batch).loss."
+        )
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("The model has lazy weights. Run one forward pass before verifying.")
+    wrapper = BudgetedForward.of(model)
+    own = wrapper.controller if wrapper else None
+    options = own.options if own else parse_options("min", "auto", None, True)
+    controller = Controller(
+        options if budget is None else replace(options, budget=parse_budget(budget))
+    )
+    for optimizer in own.optimizers if own else ():
+        controller.declare(optimizer)
+    try:
+        return verified(BudgetedForward.install(model), controller, step)
+    finally:
+        if own is None:
+            remove(model)
+
+
 def _require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"Expected a torch.nn.Module, not {type(model).__name__}. "
             'Pass the model first, as in tightfit.apply(model, "20GiB").'
         )
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("A TorchScript module cannot be wrapped. Pass the module before scripting.")

@@ -22,5 +22,9 @@ class BudgetError(RuntimeError):
         return BudgetError, (self.budget_bytes, self.minimum_bytes, self.place, self.remedy)
 
 
+class VerificationError(AssertionError):
+    """A step under tightfit differs from the plain step. The message names the first difference."""
+
+
 class OffloadError(OSError):
     """A tensor could not be moved off the device or back, so the step cannot finish."""

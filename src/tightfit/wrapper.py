@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from ._torch import REPLICATE_METHOD
+from .entries import close_entry, open_entry, parts_of
 from .options import Options
 from .runtime import optimizers
 from .runtime.controller import Controller
@@ -34,10 +36,11 @@ class BudgetedForward:
     def __init__(
         self, model: nn.Module, inner: Callable[..., Any] | None, options: Options | None
     ) -> None:
-        self._model = model
+        self.model = model
         self._inner = inner
         """The instance's earlier ``forward``, if it had one beside its class's."""
         self.controller: Controller | None = None
+        self._parts: list[nn.Module] = []
         self.use(Controller(options) if options else None)
 
     @staticmethod
@@ -51,11 +54,13 @@ class BudgetedForward:
             wrapper = BudgetedForward(model, vars(model).get("forward"), None)
             vars(model).update({"forward": wrapper, _ATTRIBUTE: wrapper})
             vars(model)[REPLICATE_METHOD] = _refuse_replicas
+        wrapper._enter_by(list(parts_of(model)))
         return wrapper
 
     def uninstall(self) -> None:
         self.use(None)
-        attributes = vars(self._model)
+        self._enter_by([])
+        attributes = vars(self.model)
         # If another library has wrapped us since, we stay in its chain and do nothing.
         if attributes.get("forward") is self:
             del attributes["forward"], attributes[_ATTRIBUTE], attributes[REPLICATE_METHOD]
@@ -67,11 +72,18 @@ class BudgetedForward:
             optimizers.unwatch(self.controller)
         self.controller = controller
         if controller:
-            optimizers.watch(controller, self._model)
+            optimizers.watch(controller, self.model)
+
+    def _enter_by(self, parts: list[nn.Module]) -> None:
+        for part in self._parts:
+            close_entry(part, self)
+        self._parts = parts
+        for part in parts:
+            open_entry(part, self)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return self._inner or MethodType(type(self._model).forward, self._model)
+        return self._inner or MethodType(type(self.model).forward, self.model)
 
     def __getattr__(self, name: str) -> Any:
         # Libraries inspect a model's forward through these.
@@ -84,7 +96,8 @@ class BudgetedForward:
             return self.__wrapped__(*args, **kwargs)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._call_uncompiled)(args, kwargs)
-        return self.controller(self._model, self.__wrapped__, args, kwargs)
+        run = partial(self.__wrapped__, *args, **kwargs)
+        return self.controller(self.model, run, args, kwargs, "forward")
 
     def _call_uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         warnings.warn(
@@ -96,4 +109,7 @@ class BudgetedForward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = self.controller.options if self.controller else None
-        return BudgetedForward, (self._model, self._inner, options)
+        return BudgetedForward, (self.model, self._inner, options), self._parts
+
+    def __setstate__(self, parts: list[nn.Module]) -> None:
+        self._enter_by(parts)

@@ -34,6 +34,9 @@ class Keeper(Protocol):
     def allocated(self, storage: Storage) -> None:
         """The storage is new, or has a new size."""
 
+    def counts(self, storage: Storage) -> bool:
+        """Whether its bytes are counted already, as another call's results are."""
+
     def saved(self, value: int, storage: Storage) -> None:
         """Autograd needs the value."""
 
@@ -165,7 +168,7 @@ class Storages:
 
     def count_outside(self, tensor: Tensor, storage: Storage) -> None:
         """Count a tensor that forward did not make. A batch may be a slice of a whole data set."""
-        if (key := id(storage)) not in self._weights:
+        if (key := id(storage)) not in self._weights and not self._keeper.counts(storage):
             counted, nbytes = self._outside_bytes.get(key, 0), len(extent(tensor))
             self._tape.outside_bytes += max(0, nbytes - counted)
             self._outside_bytes[key] = max(nbytes, counted)

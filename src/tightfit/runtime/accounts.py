@@ -9,7 +9,7 @@ from ..record.tape import Cell
 from .footprint import Footprint, Weights
 from .holdings import Holdings
 from .program import Program
-from .route import Need, Route, Situation
+from .route import STEPPING_PLACE, Need, Route, Situation
 from .site import Site
 
 _DOUBLE_BACKWARD_COPIES = 3
@@ -106,4 +106,4 @@ class Accounts:
         if footprint.optimizer_bytes or copied:
             stepping = footprint.base_bytes(self._holdings.tape.outside_bytes, accumulating=True)
             stepping += footprint.optimizer_step_bytes + self.outputs_bytes + copied
-        return max(Need(nbytes, place), Need(stepping, "the optimizer's step"))
+        return max(Need(nbytes, place), Need(stepping, STEPPING_PLACE))

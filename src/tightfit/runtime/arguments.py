@@ -25,6 +25,7 @@ class Arguments:
 
     @staticmethod
     def of(
+        entry: object,
         model: nn.Module,
         parameters: Sequence[Tensor],
         leaves: Sequence[object],
@@ -32,6 +33,7 @@ class Arguments:
         device: torch.device,
     ) -> "Arguments":
         kind = (
+            entry,
             tuple(kwargs),
             tuple(map(_kind, leaves)),
             bytes(module.training for module in model.modules()),

@@ -36,7 +36,7 @@ class Atlas:
         ratios = {
             route: route.arguments.ratios_over(arguments)[1]
             for route in routes
-            if arguments.within(route.arguments)
+            if arguments.within(route.arguments) and not route.family.superseded
         }
         best = min(ratios, key=ratios.__getitem__, default=None)
         return best if best and ratios[best] <= most else None
@@ -48,10 +48,12 @@ class Atlas:
             low, high = arguments.ratios_over(other)
             return max(high, 1 / low) if low else math.inf
 
-        near = (r for r in routes if r.measured and distance(r.family.measured_at) <= _GUIDED_RATIO)
+        usable = (route for route in routes if route.measured and not route.family.superseded)
+        near = (r for r in usable if distance(r.family.measured_at) <= _GUIDED_RATIO)
         return min(near, key=lambda route: distance(route.arguments), default=None)
 
     def use(self, route: Route) -> None:
+        route.family.successor = None
         self._routes = [route, *(r for r in self._routes if r is not route)][:_MOST_ROUTES]
 
     def note_departure(self, route: Route, taken: Route) -> None:
@@ -70,10 +72,6 @@ class Atlas:
         if count >= _RIVAL_CALLS:
             taken.varies = False
             self.use(taken)
-
-    def forget(self, route: Route) -> None:
-        """Forget the route, and all that were scaled from the same first step."""
-        self._routes = [r for r in self._routes if r.family is not route.family]
 
 
 def _digest(route: Route, sizes: bool) -> int:

@@ -3,9 +3,9 @@
 import math
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,10 +19,12 @@ from .advice import Adviser
 from .arguments import Arguments
 from .atlas import Atlas
 from .call import Call
+from .checkpoints import skipping_checkpoints
 from .footprint import Footprint, Weights
 from .forward import ForwardPass
 from .route import Route
 from .site import Outcome, Site
+from .stepping import innermost
 
 _DEVICE_TYPES = ("cpu", "cuda")
 
@@ -35,6 +37,7 @@ class Controller:
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.site: Site | None = None
         self.atlas = Atlas()
+        self._has_told = False
 
     def prepare(self, model: nn.Module, device: torch.device) -> Site:
         """Set up for the device that the model is on now."""
@@ -49,10 +52,18 @@ class Controller:
             site = self.site = Site(self.options, device, model, self.optimizers)
         return site
 
+    def declare(self, optimizer: Optimizer) -> None:
+        self.optimizers.add(innermost(optimizer))
+
     def __call__(
-        self, model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+        self,
+        model: nn.Module,
+        run: Callable[[], Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        entry: object,
     ) -> Any:
-        run = partial(forward, *args, **kwargs)
+        """Manage ``run``, a call with these arguments. ``entry`` tells the ways in apart."""
         # Inside another model's call, that model's budget is the one in force.
         if not torch.is_grad_enabled() or not _torch.hooks_allowed() or vars(_thread).get("busy"):
             return run()
@@ -62,36 +73,49 @@ class Controller:
         if device is None or device.type == "meta":
             return run()
         site = self.prepare(model, device)
-        share = site.pool.enter()
-        footprint = site.footprint(weights)
-        arguments = Arguments.of(model, weights.parameters, items, kwargs, device)
-        routes = self.atlas.of_kind(arguments)
-
-        _thread.busy = True
+        arguments = Arguments.of(entry, model, weights.parameters, items, kwargs, device)
         try:
-            for route in routes:
-                growth = arguments.growth_over(route.arguments)
-                if _fits_twice(site, footprint, route, growth):
-                    return _run_unrecorded(site, run, Outcome(route, footprint), growth)
-            covering = self.atlas.covering(arguments, routes)
-            advice = trial = None
-            if start := covering or self.atlas.nearest(arguments, routes):
-                growth = arguments.ratios_over(start.arguments)[1]
-                adviser = Adviser(site, footprint, share, start, growth, covering is not None)
-                with site.tally.planning():
-                    trial = adviser.better_splits()
-                    advice = None if trial else adviser.advice()
-            call = Call(site, weights, footprint)
-            forward_pass = ForwardPass(call, model, weights, arguments, advice)
-            if self.options.split:
-                forward_pass.allow_splitting(trial)
-            same = [route for route in routes if route.arguments.shapes == arguments.shapes]
-            output, route = forward_pass.execute(run, inputs, same)
+            _thread.busy = True
+            with skipping_checkpoints(self._tell_of_checkpoints):
+                return self._manage(site, model, weights, arguments, inputs, run)
         finally:
             _thread.busy = False
 
+    def _manage(
+        self,
+        site: Site,
+        model: nn.Module,
+        weights: Weights,
+        arguments: Arguments,
+        inputs: list[Tensor],
+        run: Callable[[], Any],
+    ) -> Any:
+        share = site.pool.enter()
+        footprint = site.footprint(weights)
+        site.follow_free_memory(footprint)
+        routes = self.atlas.of_kind(arguments)
+        for route in routes:
+            growth = arguments.growth_over(route.arguments)
+            if _fits_twice(site, footprint, route, growth):
+                return _run_unrecorded(site, run, Outcome(route, footprint), growth)
+
+        covering = self.atlas.covering(arguments, routes)
+        advice = trial = None
+        if start := covering or self.atlas.nearest(arguments, routes):
+            growth = arguments.ratios_over(start.arguments)[1]
+            adviser = Adviser(site, footprint, share, start, growth, covering is not None)
+            with site.tally.planning():
+                trial = adviser.better_splits()
+                advice = None if trial else adviser.advice()
+        call = Call(site, weights, footprint)
+        forward_pass = ForwardPass(call, model, weights, arguments, advice)
+        if self.options.split:
+            forward_pass.allow_splitting(trial)
+        same = [route for route in routes if route.arguments.shapes == arguments.shapes]
+        output, route = forward_pass.execute(run, inputs, same)
+
         if start and trial:
-            self.atlas.forget(start)
+            start.family.successor = route.family
         if covering and forward_pass.advice and route is not covering:
             self.atlas.note_departure(covering, route)
         else:
@@ -102,6 +126,16 @@ class Controller:
             call.check_budget()
         site.pool.wait(call)
         return output
+
+    def _tell_of_checkpoints(self) -> None:
+        if not self._has_told:
+            self._has_told = True
+            warnings.warn(
+                "This model's own gradient checkpointing is on. tightfit skips it and recomputes "
+                "only what the budget needs, so nothing is recomputed twice. Turn it off to "
+                "silence this.",
+                stacklevel=1,
+            )
 
 
 def _fits_twice(site: Site, footprint: Footprint, route: Route, growth: float) -> bool:

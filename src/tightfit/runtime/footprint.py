@@ -4,13 +4,13 @@ import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 
-from ..record.tensors import is_plain, leaves
+from ..record.tensors import is_plain
+from .stepping import bytes_on, size_of, stepping_of
 
 _QUANTIZED_WEIGHT_BYTES = 2**16
 
@@ -76,17 +76,13 @@ class Weights:
         waiting_bytes: int,
     ) -> Footprint:
         parameters = [p for p in self.parameters if p.device == device]
-        weights = sum(map(_size, parameters)) + _bytes_on(device, self.buffers)
-        gradients = sum(_size(p) for p in parameters if p.grad is not None)
-        trainable = sum(_size(p) for p in parameters if p.requires_grad or p.grad is not None)
-        state = expected_state = temporaries = 0
-        for optimizer in optimizers:
-            state += _bytes_on(device, leaves(list(optimizer.state.values())))
-            for group in optimizer.param_groups:
-                trained = [p for p in group["params"] if p.requires_grad and p.device == device]
-                copies = _state_copies(optimizer, group)
-                expected_state += 0 if optimizer.state else copies * sum(map(_size, trained))
-                temporaries = max(temporaries, _step_temporaries(group, trained, copies))
+        weights = sum(map(size_of, parameters)) + bytes_on(device, self.buffers)
+        gradients = sum(size_of(p) for p in parameters if p.grad is not None)
+        trainable = sum(size_of(p) for p in parameters if p.requires_grad or p.grad is not None)
+        steppings = [stepping_of(optimizer, device) for optimizer in optimizers]
+        state = sum(stepping.state_bytes for stepping in steppings)
+        expected_state = sum(stepping.coming_bytes for stepping in steppings)
+        temporaries = max((stepping.temporary_bytes for stepping in steppings), default=0)
         other = 0
         if device.type == "cuda":
             known = weights + gradients + state + tracked_bytes
@@ -94,27 +90,3 @@ class Weights:
         return Footprint(
             weights, trainable, gradients, state + expected_state, temporaries, other, waiting_bytes
         )
-
-
-def _size(tensor: Tensor) -> int:
-    if nn.parameter.is_lazy(tensor):
-        return 0
-    return tensor.numel() * tensor.itemsize
-
-
-def _bytes_on(device: torch.device, items: Iterable[object]) -> int:
-    return sum(_size(item) for item in items if isinstance(item, Tensor) and item.device == device)
-
-
-def _state_copies(optimizer: Optimizer, group: dict[str, Any]) -> int:
-    """How many weight-sized tensors to expect before the first step shows the truth."""
-    if isinstance(getattr(optimizer, "optimizer", optimizer), SGD):
-        return 1 if group["momentum"] else 0
-    return 3 if group.get("amsgrad") or group.get("centered") else 2
-
-
-def _step_temporaries(group: dict[str, Any], trained: list[Tensor], copies: int) -> int:
-    if not trained or group.get("fused") or not (copies or group.get("weight_decay")):
-        return 0
-    foreach = trained[0].is_cuda if group.get("foreach") is None else group["foreach"]
-    return sum(map(_size, trained)) if foreach else 3 * max(map(_size, trained))

@@ -209,7 +209,7 @@ class ForwardPass:
     def _guided_room(
         self, guide: Guide, op: TapeOp, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> bool:
-        """Whether the operator fits, once offloaded values have made way for it."""
+        """Whether the operator fits, once stored values have made way for it."""
         assert self.advice is not None
         basis, operands, room = self._basis, self._operands, self._room_bytes()
         if basis is None:
@@ -219,13 +219,13 @@ class ForwardPass:
             nbytes = math.ceil((basis.peak_bytes or 0) * growth**2)
         planned = guide.forward_peak_bytes - self._call.accounts.forward_base_bytes()
         self._holdings.release_offloaded(min(room, planned) - nbytes)
-        live = self._site.ledger.live_bytes
-        if basis and live + nbytes > room:
+        if basis and self._site.ledger.live_bytes + nbytes > room:
             results = predicted_bytes(op.func, args, kwargs)
             if results is None:
-                results = basis.sizes[-1] + max(0, sum(operands) - sum(basis.sizes[:-1]))
+                results = math.ceil(basis.sizes[-1] * basis.growth(operands))
             nbytes = basis.scaled((*operands, results)).peak_bytes or 0
-        return live + nbytes <= room
+        self._holdings.shed(room - nbytes)
+        return self._site.ledger.live_bytes + nbytes <= room
 
     def _unknown_bytes(self, op: TapeOp, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
         results = predicted_bytes(op.func, args, kwargs) or 0

@@ -7,6 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
+from .. import _torch
 from .._torch import Operator, Storage
 from ..errors import OffloadError
 from ..graph import SMALLEST_TRANSFER_BYTES, Link, Plan, ancestry
@@ -105,6 +106,9 @@ class Holdings:
     def allocated(self, storage: Storage) -> None:
         self.ledger.track(storage)
 
+    def counts(self, storage: Storage) -> bool:
+        return storage in self.ledger
+
     def saved(self, value: int, storage: Storage) -> None:
         if (self.keeps_saved or self._is_root(value)) and not self._has(value):
             self.hold(value, storage)
@@ -139,13 +143,8 @@ class Holdings:
         """Offload the roots that are worth it, and wait for the copies."""
         values, self._idle_roots = self._idle_roots if only_idle else list(self.held), []
         for value in values:
-            nbytes = self.tape.values[value].nbytes
-            if value in self.held and self._is_root(value) and nbytes >= SMALLEST_TRANSFER_BYTES:
-                roomy = (store for store in self._stores if store.plannable_bytes() >= nbytes)
-                if store := next(roomy, None):
-                    self.offload(value, store.name)
-                if value in self._parcels:
-                    self.release(value)
+            if value in self.held and self._is_root(value):
+                self._evict(value)
 
     def release_offloaded(self, most_live_bytes: float) -> None:
         """Let go of values that have a copy, oldest first, until the ledger is low enough."""
@@ -154,6 +153,23 @@ class Holdings:
                 self.release(value)
                 if self.ledger.live_bytes <= most_live_bytes:
                     break
+
+    def shed(self, most_live_bytes: float) -> None:
+        """In forward, offload idle values, or drop those quickest to rebuild, to get this low."""
+        if self.ledger.live_bytes <= most_live_bytes:
+            return
+        tape, (present, _) = self.tape, self.stored()
+
+        def operators_per_byte(value: int) -> float:
+            chain = ancestry(tape.ops, tape.values, [value], present - {value})
+            return len(chain) / max(1, tape.values[value].nbytes)
+
+        idle = [value for value, storage in self.held.items() if not _torch.has_tensors(storage)]
+        for value in sorted(idle, key=operators_per_byte):
+            if not self._evict(value) and not self._is_root(value):
+                self._discard(value)
+            if self.ledger.live_bytes <= most_live_bytes:
+                break
 
     def stored(self) -> tuple[set[int], dict[int, int]]:
         """The values that are held or in a store, and the link of each of the latter."""
@@ -206,6 +222,16 @@ class Holdings:
                 if last_read.get(value, index) == index and value != wanted:
                     made.pop(value, None)
         return made[wanted] if chain else self._stored(wanted)
+
+    def _evict(self, value: int) -> bool:
+        """Move a held value to a store and wait, if it is worth it and one has room."""
+        nbytes = self.tape.values[value].nbytes
+        roomy = (store for store in self._stores if store.plannable_bytes() >= nbytes)
+        if nbytes >= SMALLEST_TRANSFER_BYTES and (store := next(roomy, None)):
+            self.offload(value, store.name)
+        if value in self._parcels:
+            self.release(value)
+        return value in self._parcels
 
     def _stored(self, value: int) -> Storage:
         if value in self._spare_roots:

@@ -13,6 +13,9 @@ class Ledger:
         self.live_bytes = 0
         self._entries: dict[int, tuple[weakref.ref[object], int]] = {}
 
+    def __contains__(self, owner: object) -> bool:
+        return id(owner) in self._entries
+
     def track(self, storage: Storage) -> None:
         self.charge(storage, storage.nbytes())
 

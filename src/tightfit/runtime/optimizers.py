@@ -9,9 +9,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from ..errors import BudgetError
 from ..record.weights import forbid
 from ..split import copy_before_write
 from .controller import Controller
+from .footprint import Weights
+from .route import STEPPING_PLACE, Need, Situation
+from .site import Site
+from .splitting import unsplit_bytes
+from .stepping import is_known
 
 _watched: "weakref.WeakKeyDictionary[Controller, weakref.ref[nn.Module]]" = (
     weakref.WeakKeyDictionary()
@@ -38,12 +44,40 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         model, site = reference(), controller.site
         if model is None or site is None:
             continue
-        if optimizer not in controller.optimizers:
+        if first := optimizer not in controller.optimizers:
             if set(map(id, stepped)).isdisjoint(map(id, model.parameters())):
                 continue
             controller.optimizers.add(optimizer)
         for copy in copies:
             site.ledger.track(copy)
+        if first and is_known(optimizer):
+            try:
+                _check_first_step(site, model)
+            except BudgetError:
+                controller.optimizers.discard(optimizer)  # So that another try is checked too.
+                raise
         # A fused step does not count as a write, so a replay would not notice it by itself.
         for holdings in list(site.holdings):
             forbid(holdings.tape, (p for p in stepped if p.grad is not None))
+
+
+def _check_first_step(site: Site, model: nn.Module) -> None:
+    """No plan has counted this optimizer, so its step may be what does not fit."""
+    if site.outcome is None or site.limit.minimal:
+        return
+    route, footprint = site.outcome.route, site.footprint(Weights(model))
+    ops, outside = len(route.trace.signatures), route.trace.outside_bytes
+    usable = site.limit.usable_bytes(ops, measured=True)
+    own = footprint.base_bytes(outside) + footprint.gradient_bytes + footprint.optimizer_step_bytes
+    if own + site.ledger.live_bytes > usable:
+        site.give_up()
+    if (nbytes := own + site.ledger.live_bytes) > usable:
+        accumulating = route.family.has_accumulated
+        base = footprint.base_bytes(outside, accumulating) + max(route.extras)
+        # The minimum has to hold for the next forward and backward too, beside the new state.
+        backward = route.backward_need(Situation(0, base, accumulating, restart_at=0), site.links())
+        forward = route.forward_need(bool(site.stores)).nbytes + base
+        nbytes += footprint.trainable_bytes - footprint.gradient_bytes
+        nbytes = max(nbytes, backward.nbytes, forward)
+        nbytes += unsplit_bytes(route.choices, nbytes - footprint.base_bytes(outside, True))
+        raise site.budget_error(Need(nbytes, STEPPING_PLACE), ops)

@@ -60,6 +60,14 @@ class Family:
     has_accumulated: bool = False
     clears_gradients_late: bool = False
     """The user calls ``zero_grad`` between forward and backward."""
+    successor: "Family | None" = None
+    """The family that has its splits revised."""
+    proven: bool = False
+    """A backward has come through on one of its routes."""
+
+    @property
+    def superseded(self) -> bool:
+        return self.successor is not None and self.successor.proven
 
 
 class _Answer(NamedTuple):
@@ -87,7 +95,7 @@ class Route:
         self._forward_needs: dict[bool, Need] = {}
 
     def mark_measured(self) -> None:
-        self.measured = True
+        self.measured = self.family.proven = True
         self._answers.clear()
 
     def program(
@@ -297,6 +305,7 @@ def _serves(answer: _Answer, now: Situation, usable_bytes: float) -> bool:
     return peak <= usable_bytes and (gain <= _REUSE_SHARE * peak or program.keeps_all)
 
 
+STEPPING_PLACE = "the optimizer's step"
 _TURN_PLACE = "the model's outputs and the loss computed from them"
 
 

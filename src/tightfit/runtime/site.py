@@ -1,6 +1,8 @@
 """What all calls of one model on one device share."""
 
+import math
 import os
+import time
 import weakref
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -22,8 +24,12 @@ from .ledger import Ledger
 from .limits import Limit, resolve_host_limit, resolve_limit
 from .pool import Pool
 from .program import Program
-from .route import Need, Route
+from .route import STEPPING_PLACE, Need, Route
 from .tally import Tally
+
+_AUTO_SECONDS = 2.0
+_AUTO_SHARE = 0.05
+"""How often free memory is read, and by how much it has to change for new plans to be worth it."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,9 @@ class Site:
         self._links = [store.link for store in self.stores]
         self.outcome: Outcome | None = None
         self.tally = Tally()
+        self.split_epsilon = 0.0
+        """The rounding of the coarsest type that a region has been split in."""
+        self._budget, self._resolved_at = options.budget, time.monotonic()
         own_bytes = self.footprint(Weights(model)).weight_bytes
         self.limit: Limit = resolve_limit(options.budget, device, own_bytes)
 
@@ -82,6 +91,18 @@ class Site:
     @property
     def holdings(self) -> "weakref.WeakSet[Holdings]":
         return self.pool.holdings
+
+    def follow_free_memory(self, footprint: Footprint) -> None:
+        """Keep ``"auto"`` in step with what the rest of the machine takes and frees."""
+        if self._budget != "auto" or self.holdings:
+            return
+        if time.monotonic() - self._resolved_at >= _AUTO_SECONDS:
+            self._resolved_at = time.monotonic()
+            own_bytes = footprint.base_bytes(0) + footprint.gradient_bytes + self.ledger.live_bytes
+            limit = resolve_limit("auto", self.device, own_bytes)
+            assert limit.budget_bytes is not None and self.limit.budget_bytes is not None
+            if not math.isclose(limit.budget_bytes, self.limit.budget_bytes, rel_tol=_AUTO_SHARE):
+                self.limit = limit
 
     def publish(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -131,6 +152,11 @@ class Site:
             if has_disk
             else "Raise the budget, shrink the batch, or pass offload=True."
         )
+        if need.place == STEPPING_PLACE:
+            remedy = (
+                "Raise the budget, pass fused=True to the optimizer so that it needs no "
+                "temporaries, choose one with less state, or train fewer weights."
+            )
         # A little more, so that a loss kept from the previous step does not tip it over.
         minimum = self.limit.budget_for(need.nbytes + need.nbytes // 1000 + 4096, ops)
         return BudgetError(self.limit.budget_bytes, minimum, need.place, remedy)

@@ -1,5 +1,6 @@
 """Answers one call's questions about splitting: as its route did, or from the room there is."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 
@@ -70,7 +71,9 @@ class Splitting:
 
     def ties(self, source: Source, nbytes: int) -> bool:
         given = self.given.tied if self.given else set()
-        return self._decide(source, nbytes, _OUTPUT_COPIES, given, self.made.tied)
+        tied = self._decide(source, nbytes, _OUTPUT_COPIES, given, self.made.tied)
+        self._site.split_epsilon = max(self._site.split_epsilon, tied * sys.float_info.epsilon)
+        return tied
 
     def chunk_rows(self, sources: Sequence[Source], extent: Extent) -> int | None:
         if self._forward is None:
@@ -91,8 +94,14 @@ class Splitting:
         return rows
 
     def splits(
-        self, sources: Sequence[Source], extent: Extent, chunk_rows: int, repeats: bool
+        self,
+        sources: Sequence[Source],
+        extent: Extent,
+        chunk_rows: int,
+        repeats: bool,
+        epsilon: float,
     ) -> None:
+        self._site.split_epsilon = max(self._site.split_epsilon, epsilon)
         if self._forward is not None:
             op = len(self._forward[1].tape.ops)
             self.made.splits.append(Split(tuple(sources), op, extent, chunk_rows, repeats))

@@ -40,7 +40,8 @@ def chunked(
     differentiable = any(node.requires_grad for node in ends)
     # Without the loss scale, which only backward knows, float16 gradients would underflow.
     at_once = total is not None and total.requires_grad and torch.float16 not in region.dtypes
-    scope.policy.splits(sources, extent, chunk_rows, repeats=differentiable and not at_once)
+    epsilon = max((torch.finfo(t).eps for t in region.dtypes if t.is_floating_point), default=0.0)
+    scope.policy.splits(sources, extent, chunk_rows, differentiable and not at_once, epsilon)
     between = [*filter(None, [total]), *(parent for node in nodes for parent in node.parents)]
     for member in ancestors(between):
         member.bypassed |= differentiable

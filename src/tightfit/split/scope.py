@@ -24,9 +24,14 @@ class Policy(Protocol):
         """The rows in a chunk, or None to run the region as the user wrote it."""
 
     def splits(
-        self, sources: Sequence[Source], extent: Extent, chunk_rows: int, repeats: bool
+        self,
+        sources: Sequence[Source],
+        extent: Extent,
+        chunk_rows: int,
+        repeats: bool,
+        epsilon: float,
     ) -> None:
-        """The region is about to run in chunks."""
+        """The region is about to run in chunks. ``epsilon`` is that of its coarsest type."""
 
     def stays_deferred(self, sources: Sequence[Source], nbytes: int, already_split: bool) -> bool:
         """Whether the model's caller cannot be given this result as a real tensor."""

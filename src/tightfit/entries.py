@@ -1,0 +1,86 @@
+"""The ways into a model beside its ``forward``, which have to lead to the same budget.
+
+A training loop may call the model's parts, as in ``model.decoder(model.encoder(x))``. And a library
+may put a ``forward`` of its own around ours, which does work outside ours or never calls it.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from . import _torch
+from .runtime.controller import Controller
+
+_LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+class Owner(Protocol):
+    model: nn.Module
+    controller: Controller | None
+
+
+def parts_of(model: nn.Module) -> Iterator[nn.Module]:
+    """The model, and its submodules that have submodules, down to the items of lists.
+
+    Hardly any loop calls what lies deeper, and every entry costs each call a little time.
+    """
+    pending, seen = [(model, True)], set()
+    while pending:
+        module, descends = pending.pop()
+        children = list(module.children())
+        # A replica would share an entry, and so run the original's weights.
+        if module in seen or isinstance(module, torch.jit.ScriptModule | nn.DataParallel):
+            continue
+        seen.add(module)
+        if children or module is model:
+            yield module
+        if descends or isinstance(module, nn.ModuleList | nn.ModuleDict):
+            pending += [(child, not isinstance(module, _LISTS)) for child in children]
+
+
+class Entry:
+    """Stands on a module in place of the method through which it is called."""
+
+    def __init__(self, module: nn.Module, owner: Owner) -> None:
+        self._module, self.owner = module, weakref.ref(owner)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self._module
+        call = _plain_call(module)
+        if torch.compiler.is_compiling():
+            return call(*args, **kwargs)
+        owner = self.owner()
+        if owner is None or owner.controller is None or vars(module).get("forward") is owner:
+            return call(*args, **kwargs)
+        # In backward, this is somebody else's checkpoint running its function again.
+        if module is not owner.model and (_torch.backward_id() >= 0 or _torch.is_tracing()):
+            return call(*args, **kwargs)
+        return owner.controller(owner.model, partial(call, *args, **kwargs), args, kwargs, id(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a part is plain, unless it comes with a copy of the whole model."""
+        if (owner := self.owner()) and owner.model is self._module:
+            return Entry, (self._module, owner)
+        return partial, (getattr(type(self._module), _torch.CALL_METHOD), self._module)
+
+
+def _plain_call(module: nn.Module) -> Callable[..., Any]:
+    return partial(getattr(type(module), _torch.CALL_METHOD), module)
+
+
+def open_entry(module: nn.Module, owner: Owner) -> None:
+    entry = vars(module).get(_torch.CALL_METHOD)
+    other = entry.owner() if isinstance(entry, Entry) else None
+    # A part that has a budget of its own keeps it.
+    if other is None or other.model is not module:
+        vars(module)[_torch.CALL_METHOD] = Entry(module, owner)
+
+
+def close_entry(module: nn.Module, owner: Owner) -> None:
+    entry = vars(module).get(_torch.CALL_METHOD)
+    if isinstance(entry, Entry) and entry.owner() is owner:
+        del vars(module)[_torch.CALL_METHOD]

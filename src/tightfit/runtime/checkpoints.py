@@ -1,0 +1,49 @@
+"""Takes over from the model's own ``torch.utils.checkpoint`` calls.
+
+Left on, they would recompute what a plan could keep, hold memory that the ledger cannot see, and
+forbid splitting. So during a managed forward they just call their function.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from .. import _torch
+
+
+class _Thread(threading.local):
+    notice: Callable[[], None] | None = None
+
+
+_thread = _Thread()
+_lock = threading.Lock()
+_users = 0
+_restore: list[Callable[[], None]] = []
+
+
+def _skips() -> bool:
+    if _thread.notice is None or torch.compiler.is_compiling():
+        return False
+    _thread.notice()
+    return True
+
+
+@contextmanager
+def skipping_checkpoints(notice: Callable[[], None]) -> Iterator[None]:
+    """On this thread only. ``notice`` is called for each checkpoint that is skipped."""
+    global _users
+    with _lock:
+        if not _restore:
+            _restore.append(_torch.divert_checkpoints(_skips))
+        _users += 1
+    try:
+        _thread.notice = notice
+        yield
+    finally:
+        _thread.notice = None
+        with _lock:
+            _users -= 1
+            if not _users:
+                _restore.pop()()

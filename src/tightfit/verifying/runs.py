@@ -1,0 +1,115 @@
+"""Runs the step plainly, and then under the budget until it has run on a plan."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..errors import VerificationError
+from ..record.tensors import leaves
+from ..runtime.controller import Controller
+from ..wrapper import BudgetedForward
+from .compare import Observed, first_difference
+from .snapshot import Snapshot, on_host, random_states
+
+_RUNS = 3
+"""A first step, one with revised splits, and one on a plan."""
+_FULL_PRECISION_TOLERANCE = 1e-4
+_HALF_PRECISION_EPSILONS = 8
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What ``tightfit.verify`` returns when the runs agree."""
+
+    tolerance: float
+    """A share of each tensor's largest element. 0 unless something was split."""
+    calls_by_mode: dict[str, int]
+    """How the model's calls ran under the budget."""
+
+    def __str__(self) -> str:
+        how = f"to {self.tolerance:.0e}, as splitting allows" if self.tolerance else "bit for bit"
+        calls = ", ".join(f"{count} {mode}" for mode, count in self.calls_by_mode.items())
+        return f"Results, gradients, buffers and random state agree {how}. Calls: {calls}."
+
+
+def verified(
+    wrapper: BudgetedForward, controller: Controller, step: Callable[[Any], Any]
+) -> Verification:
+    model, own = wrapper.model, wrapper.controller
+    snapshot = Snapshot(model)
+
+    def run(under: Controller | None) -> Observed:
+        snapshot.restore(gradients=False)
+        wrapper.use(under)
+        return _observe(model, step, snapshot)
+
+    try:
+        plain = run(None)
+        if all(gradient is None for gradient in plain.gradients.values()):
+            raise ValueError(
+                "step(model) left no gradients. Make it run forward and backward, or return the "
+                "loss, and leave zero_grad() out of its end."
+            )
+        for number in range(1, _RUNS + 1):
+            ours = run(controller)
+            if controller.site is None or not controller.site.tally.calls:
+                raise ValueError(
+                    "step(model) did not train through the model that it was given, so there is "
+                    "nothing to compare. Call that model, or its parts, with gradients on."
+                )
+            tolerance = _tolerance(controller.site.split_epsilon)
+            if difference := first_difference(ours, plain, tolerance):
+                if unsteady := first_difference(run(None), plain, tolerance):
+                    raise VerificationError(
+                        f"Two plain runs of the step disagree: {unsteady}. Give it the same batch "
+                        "each time, and call torch.use_deterministic_algorithms(True)."
+                    )
+                raise VerificationError(
+                    f"Run {number} under tightfit is not the plain run: {difference}."
+                )
+        assert controller.site is not None
+        return Verification(tolerance, dict(controller.site.tally.calls))
+    finally:
+        snapshot.restore(gradients=True)
+        wrapper.use(own)
+
+
+def _tolerance(epsilon: float) -> float:
+    return epsilon and max(_FULL_PRECISION_TOLERANCE, _HALF_PRECISION_EPSILONS * epsilon)
+
+
+def _observe(model: nn.Module, step: Callable[[Any], Any], snapshot: Snapshot) -> Observed:
+    gradients: dict[str, Tensor | None] = {}
+
+    def take_gradients() -> None:
+        for name, weight in model.named_parameters():
+            key = f"the gradient of {name}"
+            if gradients.get(key) is None:
+                gradients[key] = None if weight.grad is None else on_host(weight.grad.to_dense())
+
+    def before_step(optimizer: Optimizer, *_: Any) -> None:
+        snapshot.add(optimizer)
+        take_gradients()
+
+    with register_optimizer_step_pre_hook(before_step), torch.enable_grad():
+        result = step(model)
+        take_gradients()
+        loss = getattr(result, "loss", result)
+        trainable = isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1
+        if trainable and all(gradient is None for gradient in gradients.values()):
+            loss.backward()
+            take_gradients()
+    # `leaves` goes from last to first.
+    items = [x for x in reversed(leaves(result)) if isinstance(x, Tensor | int | float)]
+    results = {
+        "the loss" if item is loss else f"result {at} of the step": on_host(torch.as_tensor(item))
+        for at, item in enumerate(items)
+    }
+    buffers = {f"the buffer {name}": on_host(b.to_dense()) for name, b in model.named_buffers()}
+    random = {f"the random state of {name}": state for name, state in random_states().items()}
+    return Observed(results, gradients, buffers, random)

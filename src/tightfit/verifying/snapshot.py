@@ -1,0 +1,77 @@
+"""All that a training step may change, kept so that it can be put back."""
+
+import copy
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A copy that stays out of the device's budget."""
+    return tensor.detach().to("cpu", copy=True)
+
+
+def random_states() -> dict[str, Any]:
+    states: dict[str, Any] = {"torch": torch.get_rng_state(), "Python": random.getstate()}
+    states["NumPy"] = np.random.get_state()
+    if torch.cuda.is_initialized():
+        states["CUDA"] = torch.stack(torch.cuda.get_rng_state_all())
+    return states
+
+
+class Snapshot:
+    """Every object keeps its identity, so optimizers and the user's references stay valid."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._random = random_states()
+        self._containers: list[tuple[Any, Any]] = []
+        self._tensors: dict[Tensor, tuple[Tensor, Tensor]] = {}
+        self._generators: dict[torch.Generator, Tensor] = {}
+        self._optimizers: set[Optimizer] = set()
+        self._gradients = {weight: weight.grad for weight in model.parameters()}
+        self._keep(list(self._gradients.values()), 1)
+        for module in model.modules():
+            self._keep(vars(module), 2)
+
+    def add(self, optimizer: Optimizer) -> None:
+        """Call this before each of its steps. It may train other weights than the model's."""
+        if optimizer not in self._optimizers:
+            self._optimizers.add(optimizer)
+            self._keep(optimizer.state, 2)
+            self._keep(optimizer.param_groups, 3)
+
+    def restore(self, gradients: bool) -> None:
+        for container, contents in self._containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        for tensor, (data, values) in self._tensors.items():
+            data.copy_(values)
+            tensor.data = data
+        for weight, gradient in self._gradients.items():
+            weight.grad = gradient if gradients else None
+        for generator, state in self._generators.items():
+            generator.set_state(state)
+        torch.set_rng_state(self._random["torch"])
+        random.setstate(self._random["Python"])
+        np.random.set_state(self._random["NumPy"])
+        if "CUDA" in self._random:
+            torch.cuda.set_rng_state_all([state.clone() for state in self._random["CUDA"]])
+
+    def _keep(self, item: object, depth: int) -> None:
+        if isinstance(item, Tensor):
+            # Nothing can write to a broadcast tensor.
+            writable = item.layout is torch.strided and not item.is_inference()
+            pairs = zip(item.shape, item.stride(), strict=True) if writable else ()
+            broadcast = any(size > 1 and not stride for size, stride in pairs)
+            if writable and not broadcast and item not in self._tensors:
+                self._tensors[item] = item.data, on_host(item)
+        elif isinstance(item, torch.Generator):
+            self._generators[item] = item.get_state()
+        elif isinstance(item, dict | list | set) and depth:
+            self._containers.append((item, copy.copy(item)))
+            for part in item.values() if isinstance(item, dict) else item:
+                self._keep(part, depth - 1)
