@@ -209,9 +209,18 @@ def test_other_training_loops(step, head):
     assert splits_of(compare(Language(lambda _, x: cross_entropy(x), HEADS[head]), step))
 
 
-def test_nothing_is_deferred_under_the_models_own_checkpoint():
+def test_a_region_inside_the_models_own_checkpoint_is_split():
     def head(net, h):
         return checkpoint(lambda h: cross_entropy(net.linear(h)), h, use_reentrant=False)
+
+    with pytest.warns(UserWarning, match="own gradient checkpointing"):
+        assert splits_of(compare(Language(head=head), backward))
+
+
+def test_nothing_is_deferred_under_another_librarys_hooks():
+    def head(net, h):
+        with torch.autograd.graph.save_on_cpu():
+            return cross_entropy(net.linear(h))
 
     assert not splits_of(compare(Language(head=head), backward, tolerance=0))
 

@@ -193,6 +193,12 @@ def only_saved_tensor_hooks(hooks: tuple[Any, Any] | None) -> Iterator[None]:
             _C._autograd._push_saved_tensors_default_hooks(*top)
 
 
+def hook_running_node(pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> None:
+    """Set saved-tensor hooks, unless there are some. Backward takes them off after each node."""
+    if hooks_allowed() and innermost_saved_tensor_hooks() is None:
+        _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
 def as_outside_custom_forward() -> AbstractContextManager[Any]:
     return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
 

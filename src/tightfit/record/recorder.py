@@ -13,7 +13,7 @@ from .routines import Routine
 from .state import RandomState, current_settings, default_generator
 from .storages import Storages
 from .tape import Input, Save, Tape, TapeOp
-from .tensors import View, arguments_tensors, extent, is_plain
+from .tensors import View, arguments_tensors, extent, is_plain, watch_of
 
 _LARGEST_CONSTANT = 4096
 """A tensor on another device is copied into the tape if it has at most this many elements."""
@@ -38,7 +38,6 @@ class Recorder(_torch.DispatchMode):
         self._device = device
         self._stream = _torch.current_stream_id(device)
         self._default_dtype = torch.get_default_dtype()
-        self._nothing = torch.empty(0, device=device)
         self._routine_numbers = range(0)
         """The nodes made inside the latest routine. The one that saves next came before them."""
 
@@ -53,8 +52,7 @@ class Recorder(_torch.DispatchMode):
             storage = self.storage_of(tensor)
             if storage is None or (cell := self.storages.save(tensor, storage)) is None:
                 return None
-            watch = tensor.detach()
-            watch.data = self._nothing
+            watch = watch_of(tensor)
         number = _torch.sequence_number()
         number = self._routine_numbers.start if number == self._routine_numbers.stop else number
         return Save(cell, View.of(tensor), number - 1, watch, _torch.version(tensor))

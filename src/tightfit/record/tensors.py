@@ -40,6 +40,13 @@ def as_bytes(storage: Storage) -> Tensor:
     return View(torch.uint8, 0, (storage.nbytes(),), (1,), False, False).on(storage)
 
 
+def watch_of(tensor: Tensor) -> Tensor:
+    """An empty tensor that shares this one's count of writes."""
+    watch = tensor.detach()
+    watch.data = torch.empty(0, device=tensor.device)
+    return watch
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether a storage and a ``View`` say everything about the tensor."""
     return (

@@ -8,6 +8,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+from torch.nn import Parameter
+
 from .._torch import Operator
 from ..graph import Graph, Op, Stage, Value
 from .backward import Backward
@@ -186,7 +188,9 @@ def _values(tape: Tape, saved: set[int]) -> tuple[tuple[Value, ...], list[int]]:
     values: list[Value] = []
     for number, contents in enumerate(tape.values):
         if contents.weight is not None:
-            values.append(Value(0, contents.born, contents.born, fixed=True))
+            # A large input is read in place too.
+            fixed = contents.guard is not None and isinstance(contents.guard[0], Parameter)
+            values.append(Value(0, contents.born, contents.born, fixed=fixed))
             continue
         is_root = contents.producer is None
         if contents.freed is None:

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
-
 from .. import _torch
 from ..record.tape import Cell
 from .footprint import Footprint, Weights
@@ -12,8 +10,10 @@ from .program import Program
 from .route import STEPPING_PLACE, Need, Route, Situation
 from .site import Site
 
-_DOUBLE_BACKWARD_COPIES = 3
-"""With create_graph, the new graph holds every saved value, and gradients about as large."""
+_SECOND_ORDER_COPIES = 10
+"""The temporaries of a node's own derivative, in its largest tensor. A norm's needs the most."""
+_SUMMING_COPIES = 4
+"""Afterwards: the input's gradients, and adding the waiting gradients to those that flow."""
 
 
 class Accounts:
@@ -31,7 +31,8 @@ class Accounts:
         self._site, self._holdings, self._weights = site, holdings, weights
         self._at_forward = footprint
         self._earlier_bytes = site.ledger.live_bytes - site.held_bytes()
-        self._new_graph_bytes = 0
+        self.second_order_bytes = 0
+        """Room for temporaries, while a graph that backward builds is around."""
 
     def forward_base_bytes(self) -> int:
         """Everything during forward that the ledger does not show."""
@@ -47,7 +48,7 @@ class Accounts:
         """What the ledger shows beyond this call's plan. Outputs stay when the plan lets go."""
         others = self._site.held_bytes(excluding=self._holdings)
         unplanned = self._site.ledger.live_bytes - self._holdings.held_bytes
-        return max(unplanned, self.outputs_bytes + self._new_graph_bytes + others)
+        return max(unplanned, self.outputs_bytes + others) + self.second_order_bytes
 
     def recount(self, route: Route, escaped: Sequence[Cell], follows_another: bool) -> None:
         """Take stock for backward. An earlier call's gradients wait unseen inside autograd."""
@@ -59,9 +60,11 @@ class Accounts:
         self.outputs_bytes = sum(
             cell.nbytes for cell, s in storages if s is not None and _torch.has_tensors(s)
         )
-        building = _torch.backward_id() >= 0 and torch.is_grad_enabled()
-        saved_bytes = trace.saved_bytes + route.choices.spared_bytes
-        self._new_graph_bytes = _DOUBLE_BACKWARD_COPIES * saved_bytes if building else 0
+
+    def allow_second_order(self, route: Route, building: bool) -> None:
+        sizes = (value.nbytes for value in route.trace.values if not value.fixed)
+        largest = max(route.choices.widest_bytes, *sizes, 0)
+        self.second_order_bytes = (_SECOND_ORDER_COPIES if building else _SUMMING_COPIES) * largest
 
     def teach(self, route: Route, growth: float) -> None:
         """Tell the route what backward found, so that the next forward plans for it.
@@ -95,6 +98,14 @@ class Accounts:
         if holdings.keeps_roots:
             base += holdings.held_bytes
         return Situation(0, base, self.accumulating, 1.0, restart_at, holdings.offloaded())
+
+    def second_order_need(self, route: Route, graph_bytes: int) -> Need:
+        """The least that a double backward needs, if its graph takes ``graph_bytes``."""
+        nbytes, place = route.least_backward
+        nbytes += self.footprint.base_bytes(self._holdings.tape.outside_bytes, accumulating=True)
+        nbytes += self._holdings.held_bytes + self.second_order_bytes + graph_bytes
+        unheld = self._site.ledger.live_bytes - self._site.held_bytes()
+        return Need(nbytes + unheld, f"a double backward, near {place}")
 
     def need_outside_backward(self, route: Route, kept_outputs_bytes: int = 0) -> Need:
         """The least that forward and the optimizer's step need."""

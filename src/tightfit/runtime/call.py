@@ -1,24 +1,29 @@
 """One recorded call after its forward: it feeds backward, by plan where it can."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from .. import _torch
 from .._torch import Storage
+from ..graph import Link
 from ..record.measure import Cost, Probe, Stopwatch
 from ..record.replay import replaying
 from ..record.tape import Cell, Save, Tape
 from ..record.weights import WeightSample
 from .accounts import Accounts
 from .footprint import Footprint, Weights
-from .handles import Handle
+from .handles import Handle, unpack
 from .holdings import Holdings, Served
+from .new_graph import NewGraph
 from .program import Program
-from .route import Route
+from .route import Need, Route, Situation
 from .site import Outcome, Site
 from .splitting import unsplit_bytes
 
@@ -48,6 +53,10 @@ class Call:
         self._backward_id = -1
         self._next_stage = 0
         self._measuring = self._probes_replays = False
+        self._weights = weights
+        self._new_graph: NewGraph | None = None
+        self._building = self._at_least = False
+        """Backward builds a graph. It goes on in the least memory, to learn what that needs."""
         self._stage_bytes: dict[int, int] = {}
 
     def finish_forward(self, route: Route, handles: Sequence[Handle], escaped: list[Cell]) -> None:
@@ -89,15 +98,38 @@ class Call:
             self.reach(handle.stage)
         storage = handle.storage
         if storage is None:
-            # A model may differentiate inside its own forward, while the recorder is on.
-            with _torch.unrecorded(), replaying(self.tape):
-                self._check_weights()
-                storage = self.holdings.recover(value)
+            storage = self.rebuild(value, {}, lambda _: False)
+        if self._building and self._new_graph and _torch.backward_id() == self._backward_id:
+            self._new_graph.serve(value, storage)
+            _torch.hook_running_node(partial(self._new_graph.pack, self), unpack)
         # A custom backward may write to its saved tensors through a raw pointer.
         if self.holdings.needs(value) and _torch.may_overwrite_saved(_torch.running_node()):
             storage = storage.clone()
         _torch.disarm(storage)  # Some backward kernels assert on an armed storage.
         return storage
+
+    def rebuild(
+        self, value: int, known: dict[int, Storage], keeps: Callable[[int], bool]
+    ) -> Storage:
+        # A model may differentiate inside its own forward, while the recorder is on.
+        with _torch.unrecorded(), replaying(self.tape):
+            self._check_weights()
+            return self.holdings.recover(value, known, keeps)
+
+    def make_way(self) -> None:
+        """Make the new graph, and then other calls, give up what the budget has no room for."""
+        assert self._new_graph is not None
+        accounts, ledger = self.accounts, self.site.ledger
+        base = accounts.footprint.base_bytes(self.tape.outside_bytes, accumulating=True)
+        coming = self.route.least_backward.nbytes
+        if self._building and self.program and self.holdings.intact:
+            coming = self.program.backward_bytes[self._next_stage] - self.holdings.held_bytes
+        most = self._usable_bytes() - base - accounts.second_order_bytes - max(0, coming)
+        most = 0 if self.site.limit.minimal else most
+        if ledger.live_bytes > most:
+            self._new_graph.shed(most)
+        if ledger.live_bytes > most:
+            self.site.give_up(sparing=self.holdings)
 
     def reach(self, stage: int) -> None:
         """Run the plan up to the point where the stage's node can run."""
@@ -110,6 +142,8 @@ class Call:
             # A node that backward passed over may be the subject of another backward.
             holdings.keeps_roots = any(map(self._live_handles, range(self._next_stage, stage)))
         self._unserve()
+        if self._building:
+            self.make_way()
         program = self._program_that_fits() or self._restart(stage)
         while (number := self._next_stage) <= stage:
             self._unserve()
@@ -128,6 +162,8 @@ class Call:
         self._stage_bytes[stage] = base + self.site.ledger.live_bytes
         replay_peak = base + holdings.replay_peak_bytes + program.graph.stages[stage].entry_bytes
         self.peak_bytes = max(self.peak_bytes, replay_peak)
+        if self._new_graph and stage == len(program.stages) - 1:
+            self._new_graph.forget_gradients()
 
     def _begin_backward(self, stage: int) -> None:
         site, holdings = self.site, self.holdings
@@ -141,7 +177,14 @@ class Call:
             self._next_stage = 0
             holdings.give_up()
         holdings.keeps_roots = _torch.retains_graph()
+        self._building, self._at_least = torch.is_grad_enabled(), False
+        if self._new_graph:
+            self._new_graph.forget_frontier()
+        elif self._building:
+            self._new_graph = NewGraph(site, self.tape, set(self._weights.by_storage()))
         holdings.probe = Probe(site.device) if self._probes_replays else None
+        if self._new_graph:
+            self.accounts.allow_second_order(self.route, self._building)
 
         follows_another = site.pool.latest_backward_id == self._backward_id
         site.pool.latest_backward_id = self._backward_id
@@ -151,7 +194,7 @@ class Call:
             self._restart(stage)
         if self.program is None and holdings.intact:
             self.program = self.route.keep_all(self.accounts.situation(None))
-        if self._program_that_fits():
+        if self._program_that_fits() and not self._building:
             self.undo = None
 
     def _usable_bytes(self) -> float:
@@ -167,7 +210,7 @@ class Call:
             return None
         around = accounts.backward_base_bytes(program) + accounts.foreign_bytes()
         fits = around + program.backward_bytes[self._next_stage] <= self._usable_bytes()
-        return program if fits else None
+        return program if fits or self._at_least else None
 
     def _restart(self, stage: int) -> Program:
         """Drop everything but the roots, and plan the rest of backward from those."""
@@ -175,21 +218,48 @@ class Call:
         site.give_up(all_roots=True)
         situation, links = accounts.situation(stage), site.links()
         self.program = None
-        if self._fits_outside_backward():
+        if self._fits_outside_backward() or self._building:
             with site.tally.planning():
-                self.program = self.route.program(situation, links, self._usable_bytes())
-        undo, self.undo = self.undo, None
+                self.program = self._restart_program(situation, links)
         if self.program is None:
-            if undo:
-                undo()
             # The next forward will begin while this step's outputs are still held.
             outside = accounts.need_outside_backward(self.route, accounts.outputs_bytes)
-            need = max(outside, self.route.backward_need(situation, links))
-            room = need.nbytes - accounts.footprint.base_bytes(self.tape.outside_bytes, True)
-            nbytes = need.nbytes + unsplit_bytes(self.route.choices, room)
-            raise site.budget_error(need._replace(nbytes=nbytes), len(self.tape.ops))
+            self._refuse(max(outside, self.route.backward_need(situation, links)))
+        if not self._building:
+            self.undo = None
         self._next_stage, self.holdings.intact = 0, True
         return self.program
+
+    def _restart_program(self, situation: Situation, links: tuple[Link, ...]) -> Program | None:
+        route, usable = self.route, self._usable_bytes()
+        if not self._building:
+            return route.program(situation, links, usable)
+        coming = route.new_graph_fixed_bytes if route.new_graph_bytes else route.trace.saved_bytes
+        program = route.program(situation, links, usable - coming)
+        self._at_least = program is None
+        return program or route.program(situation, links, math.inf)
+
+    def _refuse(self, need: Need) -> NoReturn:
+        undo, self.undo = self.undo, None
+        if undo:
+            undo()
+        room = need.nbytes - self.accounts.footprint.base_bytes(self.tape.outside_bytes, True)
+        nbytes = need.nbytes + unsplit_bytes(self.route.choices, room)
+        raise self.site.budget_error(need._replace(nbytes=nbytes), len(self.tape.ops))
+
+    def _check_second_order(self, graph: NewGraph) -> None:
+        """Only now is it known what the second backward will need."""
+        route, accounts = self.route, self.accounts
+        route.new_graph_bytes = graph.saved_bytes + accounts.second_order_bytes
+        route.new_graph_fixed_bytes = sum(graph.fixed_bytes())
+        route.extras.append(
+            max(route.extras[-1], route.new_graph_fixed_bytes + accounts.second_order_bytes)
+        )
+        need = accounts.second_order_need(route, graph.least_bytes())
+        need = max(need, accounts.need_outside_backward(route, accounts.outputs_bytes))
+        if need.nbytes > self._usable_bytes():
+            self._refuse(need)
+        self.undo = None
 
     def _check_weights(self) -> None:
         if self._sample and not self._sample_checked:
@@ -215,6 +285,9 @@ class Call:
         if not any(map(self._live_handles, range(len(holdings.handles)))):
             holdings.retain(frozenset())
         self.stopwatch.mark()
+        building, self._building = self._building, False
+        if building and self._new_graph:
+            self._check_second_order(self._new_graph)
         if self.program and self._stage_bytes:
             self._publish(self.program)
 

@@ -124,7 +124,7 @@ class Controller:
         # shows only when backward begins. Otherwise there is no reason to wait.
         if route in routes or not route.trace.has_by_products:
             call.check_budget()
-        site.pool.wait(call)
+        site.pool.wait(call, route, 1.0)
         return output
 
     def _tell_of_checkpoints(self) -> None:
@@ -147,9 +147,12 @@ def _fits_twice(site: Site, footprint: Footprint, route: Route, growth: float) -
         return False
     base = footprint.base_bytes(0, accumulating=True) + max(route.extras)
     room = site.limit.usable_bytes(len(trace.signatures), route.measured) - base
-    if max(2 * trace.saved_bytes * growth, footprint.optimizer_step_bytes) > room:
+    # An unrecorded call cannot give memory up for the calls that come after it.
+    saved_bytes = max(route.saved_bytes * growth, site.pool.crowd_bytes())
+    if max(2 * saved_bytes, footprint.optimizer_step_bytes) > room:
         return False
-    return 2 * (site.ledger.live_bytes + (route.plain_bytes + trace.outside_bytes) * growth) <= room
+    own_bytes = route.plain_bytes + route.new_graph_bytes + trace.outside_bytes
+    return 2 * (site.ledger.live_bytes + own_bytes * growth) <= room
 
 
 class _Charge:
@@ -158,11 +161,11 @@ class _Charge:
 
 def _run_unrecorded(site: Site, run: Callable[[], Any], outcome: Outcome, growth: float) -> Any:
     output = run()
-    charge, trace = [_Charge()], outcome.route.trace
-    site.ledger.charge(charge[0], round((trace.saved_bytes + trace.outside_bytes) * growth))
+    charge = [_Charge()]
+    site.ledger.charge(charge[0], round(outcome.route.saved_bytes * growth))
     for tensor in differentiable(leaves(output)):
         assert tensor.grad_fn is not None
         tensor.grad_fn.register_prehook(lambda _: charge.clear())
-    site.pool.wait(charge[0])
+    site.pool.wait(charge[0], outcome.route, growth)
     site.publish(outcome)
     return output

@@ -14,6 +14,10 @@ class Source(Protocol):
     def storage_for(self, handle: "Handle") -> Storage: ...
 
 
+class Packed(Protocol):
+    def unpack(self) -> Tensor: ...
+
+
 class Handle(Served):
     """Stands for a tensor that forward made. It can be unpacked any number of times."""
 
@@ -27,7 +31,7 @@ class Handle(Served):
 
     def unpack(self) -> Tensor:
         save = self.save
-        _check_version(save.watch, save.version, save.view.size)
+        check_version(save.watch, save.version, save.view.size)
         storage = self.source.storage_for(self) if save.cell.pinned is None else save.cell.pinned
         with _torch.unrecorded():
             return save.view.on(storage)
@@ -44,15 +48,15 @@ class Kept:
         self._version = _torch.version(tensor)
 
     def unpack(self) -> Tensor:
-        _check_version(self._tensor, self._version, None)
+        check_version(self._tensor, self._version, None)
         return self._tensor
 
 
-def unpack(handle: Handle | Kept) -> Tensor:
+def unpack(handle: Packed) -> Tensor:
     return handle.unpack()
 
 
-def _check_version(watch: Tensor, saved_version: int, size: tuple[int, ...] | None) -> None:
+def check_version(watch: Tensor, saved_version: int, size: tuple[int, ...] | None) -> None:
     version = _torch.version(watch)
     if version != saved_version:
         shape = list(watch.shape if size is None else size)

@@ -1,7 +1,7 @@
 """The storages that one call holds, and the operations that generated code does on them."""
 
 import weakref
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from functools import partial
 
@@ -110,7 +110,7 @@ class Holdings:
         return storage in self.ledger
 
     def saved(self, value: int, storage: Storage) -> None:
-        if (self.keeps_saved or self._is_root(value)) and not self._has(value):
+        if (self.keeps_saved or self._is_root(value)) and not self.has(value):
             self.hold(value, storage)
 
     def preserve(self, value: int, data: Tensor) -> None:
@@ -121,7 +121,7 @@ class Holdings:
             self._idle_roots.append(value)
 
     def overwritten(self, value: int) -> None:
-        self._discard(value)
+        self.discard(value)
 
     def let_go(self, value: int) -> None:
         if self._is_root(value):
@@ -137,14 +137,14 @@ class Holdings:
         self._spare_roots.clear()
         for value in self.held.keys() | self._parcels.keys():
             if not self._is_root(value):
-                self._discard(value)
+                self.discard(value)
 
     def evict_roots(self, only_idle: bool) -> None:
         """Offload the roots that are worth it, and wait for the copies."""
         values, self._idle_roots = self._idle_roots if only_idle else list(self.held), []
         for value in values:
             if value in self.held and self._is_root(value):
-                self._evict(value)
+                self.evict(value)
 
     def release_offloaded(self, most_live_bytes: float) -> None:
         """Let go of values that have a copy, oldest first, until the ledger is low enough."""
@@ -166,8 +166,8 @@ class Holdings:
 
         idle = [value for value, storage in self.held.items() if not _torch.has_tensors(storage)]
         for value in sorted(idle, key=operators_per_byte):
-            if not self._evict(value) and not self._is_root(value):
-                self._discard(value)
+            if not self.evict(value) and not self._is_root(value):
+                self.discard(value)
             if self.ledger.live_bytes <= most_live_bytes:
                 break
 
@@ -199,19 +199,26 @@ class Holdings:
 
     def retain(self, values: Set[int]) -> None:
         for value in (self.held.keys() | self._parcels.keys()) - values:
-            self._discard(value)
+            self.discard(value)
 
     def needs(self, value: int) -> bool:
         """Whether the storage that a handle was served will be used again."""
         return value in self.held or value in self._spare_roots
 
-    def recover(self, wanted: int) -> Storage:
-        """Rebuild one value on demand, holding no more than its own chain needs."""
-        tape = self.tape
-        present = self.held.keys() | self._parcels.keys()
+    def recover(
+        self,
+        wanted: int,
+        known: dict[int, Storage] | None = None,
+        keeps: Callable[[int], bool] = lambda _: False,
+    ) -> Storage:
+        """Rebuild one value on demand, holding no more than its own chain needs.
+
+        ``known`` has more values to start from, and is left with those that ``keeps`` asks for.
+        """
+        tape, made = self.tape, {} if known is None else known
+        present = self.held.keys() | self._parcels.keys() | made.keys()
         chain = ancestry(tape.ops, tape.values, [wanted], present)
         last_read = {value: index for index in chain for value in tape.ops[index].reads}
-        made: dict[int, Storage] = {}
         for index in chain:
             op = tape.ops[index]
             given = {v: made[v] if v in made else self._stored(v) for v in inputs_of(tape, index)}
@@ -219,11 +226,11 @@ class Holdings:
                 given[op.overwrites] = given[op.overwrites].clone()
             made.update(zip(op.makes, self.replay(index, op.func, *given.values()), strict=True))
             for value in (*given, *op.makes):
-                if last_read.get(value, index) == index and value != wanted:
+                if last_read.get(value, index) == index and value != wanted and not keeps(value):
                     made.pop(value, None)
-        return made[wanted] if chain else self._stored(wanted)
+        return made[wanted] if wanted in made else self._stored(wanted)
 
-    def _evict(self, value: int) -> bool:
+    def evict(self, value: int) -> bool:
         """Move a held value to a store and wait, if it is worth it and one has room."""
         nbytes = self.tape.values[value].nbytes
         roomy = (store for store in self._stores if store.plannable_bytes() >= nbytes)
@@ -247,10 +254,10 @@ class Holdings:
     def _is_root(self, value: int) -> bool:
         return self.tape.values[value].producer is None
 
-    def _has(self, value: int) -> bool:
+    def has(self, value: int) -> bool:
         return value in self.held or value in self._parcels
 
-    def _discard(self, value: int) -> None:
+    def discard(self, value: int) -> None:
         with suppress(OffloadError):  # Nobody will read this copy.
             self.wait(value)
         self._parcels.pop(value, None)

@@ -15,8 +15,10 @@ from torch.optim import Optimizer
 
 from .holdings import Holdings
 from .ledger import Ledger
+from .route import Route
 
 _MOST_SHARES = 8
+_REMEMBERED_STEPS = 4
 
 
 class Member(Protocol):
@@ -43,9 +45,12 @@ class Pool:
         self.holdings: weakref.WeakSet[Holdings] = weakref.WeakSet()
         """Those of every call whose backward may still come."""
         self.latest_backward_id = -1
-        self._waiting: weakref.WeakSet[object] = weakref.WeakSet()
-        self._crowds = deque([0], maxlen=3)
-        """For this step and the recent ones, the most calls that were live together."""
+        self._waiting: weakref.WeakKeyDictionary[object, tuple[Route, float]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._steps: deque[list[tuple[Route, float]]] = deque([[]], maxlen=_REMEMBERED_STEPS)
+        """For this step and the recent ones: the most calls that were live together, each as its
+        route and its size over the route's."""
 
     def enter(self) -> float:
         """Begin a call. Returns the share of the room that it may hold when forward ends.
@@ -56,19 +61,24 @@ class Pool:
             if other is not self and other.device == self.device and other._waiting:
                 self._absorb(other)
         if not self._waiting:
-            self._crowds.append(0)
-        position = len(self._waiting) + 1
-        self._crowds[-1] = max(self._crowds[-1], position)
-        crowd = max(self._crowds)
-        return 1.0 if position == crowd else 1 / 2 / min(crowd - 1, _MOST_SHARES)
+            self._steps.append([])
+        later = max(map(len, self._steps)) - 1
+        return 1.0 if len(self._waiting) >= later else 1 / 2 / min(later, _MOST_SHARES)
 
-    def wait(self, call: object) -> None:
+    def crowd_bytes(self) -> float:
+        """What plain training would have held for all the live calls of a recent step."""
+        crowds = (step for step in self._steps if len(step) > 1)
+        return max((sum(r.saved_bytes * growth for r, growth in c) for c in crowds), default=0)
+
+    def wait(self, call: object, route: Route, growth: float) -> None:
         """The call waits for its backward, until ``stop_waiting`` or its death."""
-        self._waiting.add(call)
+        self._waiting[call] = route, growth
         _pools.waiting.add(self)
+        if len(self._waiting) >= len(self._steps[-1]):
+            self._steps[-1] = list(self._waiting.values())
 
     def stop_waiting(self, call: object) -> None:
-        self._waiting.discard(call)
+        self._waiting.pop(call, None)
 
     def _absorb(self, other: "Pool") -> None:
         self.ledger.absorb(other.ledger)
@@ -78,5 +88,5 @@ class Pool:
             member.pool = self
         self.holdings |= other.holdings
         self.members |= other.members
-        self._waiting |= other._waiting
+        self._waiting.update(other._waiting)
         _pools.waiting.discard(other)

@@ -88,6 +88,8 @@ class Route:
         """A digest of the way that those calls took, and how many in a row took it."""
         self.extras: deque[int] = deque([0], maxlen=4)
         """What recent backward passes found live beyond the footprint, such as kept outputs."""
+        self.new_graph_bytes = self.new_graph_fixed_bytes = 0
+        """What a backward with ``create_graph`` has saved, and the part that had to stay."""
         self._answers: deque[_Answer] = deque(maxlen=_PROGRAMS_PER_ROUTE)
         self._seed: Choices | None = None
         self._searches_left = _SEARCHES
@@ -170,6 +172,17 @@ class Route:
     def plain_bytes(self) -> int:
         """The peak of keeping everything, beside the weights' gradients. Read it once measured."""
         return Planner(self.trace.graph(accumulating=True)).keep_all.price.peak_bytes
+
+    @property
+    def saved_bytes(self) -> int:
+        """What plain training holds between a call's forward and its last backward."""
+        own = self.trace.saved_bytes + self.choices.spared_bytes + self.trace.outside_bytes
+        return own + self.new_graph_bytes
+
+    @cached_property
+    def least_backward(self) -> Need:
+        """The least that backward needs above its base, with nothing offloaded."""
+        return self.backward_need(Situation(0, 0, True, restart_at=0), ())
 
     def keep_all(self, situation: Situation) -> Program:
         graph = self._graph(situation, ())
@@ -291,8 +304,8 @@ def _serves(answer: _Answer, now: Situation, usable_bytes: float) -> bool:
     then, program = answer.situation, answer.program
     if _without_bases(now) != _without_bases(then):
         return False
-    if math.isinf(usable_bytes):
-        return True
+    if math.isinf(usable_bytes) or math.isinf(answer.usable_bytes):
+        return usable_bytes == answer.usable_bytes
     more_bytes = usable_bytes - answer.usable_bytes
     if program is None:
         forward = then.forward_base_bytes - now.forward_base_bytes

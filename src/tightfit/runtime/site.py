@@ -132,11 +132,12 @@ class Site:
     def held_bytes(self, excluding: Holdings | None = None) -> int:
         return sum(holdings.held_bytes for holdings in self.holdings if holdings is not excluding)
 
-    def give_up(self, all_roots: bool = False) -> None:
+    def give_up(self, all_roots: bool = False, sparing: Holdings | None = None) -> None:
         """Make every live call drop all that it can, and offload the roots that only it holds."""
         for holdings in list(self.holdings):
-            holdings.give_up()
-            holdings.evict_roots(only_idle=not all_roots)
+            if holdings is not sparing:
+                holdings.give_up()
+                holdings.evict_roots(only_idle=not all_roots)
 
     def before_outside_write(self, storage: Storage) -> None:
         """A forward is about to write a weight, which earlier calls' replays may still read."""

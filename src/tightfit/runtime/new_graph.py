@@ -1,0 +1,178 @@
+"""The graph that a backward with ``create_graph=True`` builds, as for a gradient penalty.
+
+It saves two kinds of tensor. Forward's values can be rebuilt, and the second backward asks for
+them in forward's order, so one more pass serves them all. Gradients can only be offloaded.
+
+The second backward then sends a gradient to each of those forward values. These wait inside
+autograd, out of reach, until the call's own nodes run again.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from itertools import accumulate
+from typing import Protocol
+
+from torch import Tensor
+
+from .. import _torch
+from .._torch import Storage
+from ..graph import SMALLEST_TRANSFER_BYTES
+from ..record.tape import Contents, Tape
+from ..record.tensors import View, is_plain, watch_of
+from .handles import Kept, check_version
+from .holdings import Holdings
+from .site import Site
+
+
+class Source(Protocol):
+    def make_way(self) -> None:
+        """Give memory up, if the budget needs it."""
+
+    def rebuild(
+        self, value: int, known: dict[int, Storage], keeps: Callable[[int], bool]
+    ) -> Storage: ...
+
+
+class NewGraph:
+    def __init__(self, site: Site, forward: Tape, weights: set[int]) -> None:
+        """``weights`` has the ``id`` of each weight's storage."""
+        self._site, self._forward, self._weights = site, forward, weights
+        self._holdings = Holdings(Tape(), site.ledger, site.stores)
+        site.holdings.add(self._holdings)
+        self._entries: weakref.WeakKeyDictionary[Storage, weakref.ref[_Entry]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._served: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
+        self._by_origin: weakref.WeakValueDictionary[int, _Entry] = weakref.WeakValueDictionary()
+        self._origins: list[int | None] = []
+        """For each saved storage in order, the forward value that it is, if any."""
+        self._frontier: dict[int, Storage] = {}
+        self._gradients: dict[int, _Gradient] = {}
+
+    def serve(self, value: int, storage: Storage) -> None:
+        self._served[storage] = value
+
+    def pack(self, source: Source, tensor: Tensor) -> "_Saved | Kept":
+        with _torch.unrecorded():
+            followed = is_plain(tensor) and tensor.device == self._site.device
+            if not followed or id(storage := tensor.untyped_storage()) in self._weights:
+                return Kept(tensor)
+            origin, reference = self._served.get(storage), self._entries.get(storage)
+            entry = reference() if reference else None
+            if origin is not None:
+                entry = self._by_origin.get(origin)
+            if entry is None or (origin is None and entry.version != _torch.version(tensor)):
+                entry = self._add(storage, origin, _torch.version(tensor))
+            saved = _Saved(self, source, entry, tensor)
+            source.make_way()
+        return saved
+
+    def storage_of(self, entry: "_Entry", source: Source, has_gradient: bool) -> Storage:
+        origin, holdings = entry.origin, self._holdings
+        if _torch.backward_id() >= 0:
+            self._site.pool.latest_backward_id = _torch.backward_id()
+            if origin is not None and has_gradient and origin not in self._gradients:
+                self._gradients[origin] = gradient = _Gradient()
+                self._site.ledger.charge(gradient, self._forward.values[origin].nbytes)
+        source.make_way()
+        if origin is None or holdings.has(entry.value):
+            return holdings.recover(entry.value)
+
+        born = self._forward.values[origin].born
+        held = ((v, holdings.held.get(e.value)) for v, e in self._by_origin.items())
+        known = self._frontier | {value: storage for value, storage in held if storage is not None}
+
+        def keeps(value: int) -> bool:
+            return self._last_reads.get(value, -1) > born or value in self._by_origin
+
+        storage = source.rebuild(origin, known, keeps)
+        self._frontier = {v: s for v, s in known.items() if self._last_reads.get(v, -1) > born}
+        for value, other in self._by_origin.items():
+            if value in known and not holdings.has(other.value):
+                holdings.hold(other.value, known[value])
+        return storage
+
+    def shed(self, most_live_bytes: float) -> None:
+        """Offload or drop what is needed last, until the ledger is this low."""
+        holdings, ledger = self._holdings, self._site.ledger
+        for value in sorted(holdings.held) if ledger.live_bytes > most_live_bytes else ():
+            if not holdings.evict(value) and self._origins[value] is not None:
+                holdings.discard(value)
+            if ledger.live_bytes <= most_live_bytes:
+                break
+
+    def forget_frontier(self) -> None:
+        self._frontier.clear()
+
+    def forget_gradients(self) -> None:
+        self._gradients.clear()
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(value.nbytes for value in self._holdings.tape.values)
+
+    def fixed_bytes(self) -> list[int]:
+        """For each saved storage, what it takes if nothing is held that need not be."""
+        values, stores = self._holdings.tape.values, self._site.stores
+        return [
+            0
+            if origin is not None or (stores and value.nbytes >= SMALLEST_TRANSFER_BYTES)
+            else value.nbytes
+            for value, origin in zip(values, self._origins, strict=True)
+        ]
+
+    def least_bytes(self) -> int:
+        """The least peak of the second backward, as saved gradients go and waiting ones come."""
+        fixed = self.fixed_bytes()
+        changes = (
+            -nbytes if origin is None else self._forward.values[origin].nbytes
+            for nbytes, origin in zip(reversed(fixed), reversed(self._origins), strict=True)
+        )
+        return max(accumulate(changes, initial=sum(fixed)))
+
+    def _add(self, storage: Storage, origin: int | None, version: int) -> "_Entry":
+        holdings = self._holdings
+        entry = _Entry(
+            holdings, holdings.tape.add_value(Contents(storage.nbytes(), 0)), origin, version
+        )
+        self._origins.append(origin)
+        self._entries[storage] = weakref.ref(entry)
+        if origin is not None:
+            self._by_origin[origin] = entry
+        holdings.allocated(storage)
+        holdings.hold(entry.value, storage)
+        holdings.let_go(entry.value)
+        return entry
+
+    @cached_property
+    def _last_reads(self) -> dict[int, int]:
+        return {value: index for index, op in enumerate(self._forward.ops) for value in op.reads}
+
+
+class _Gradient:
+    """Stands in the ledger for one that waits inside autograd."""
+
+
+class _Entry:
+    """One saved storage. It is held for as long as a node has it saved."""
+
+    def __init__(self, holdings: Holdings, value: int, origin: int | None, version: int) -> None:
+        self._holdings, self.value, self.origin, self.version = holdings, value, origin, version
+
+    def __del__(self) -> None:
+        self._holdings.discard(self.value)
+
+
+class _Saved:
+    def __init__(self, graph: NewGraph, source: Source, entry: _Entry, tensor: Tensor) -> None:
+        self._graph, self._source, self._entry = graph, source, entry
+        self._view, self._has_gradient = View.of(tensor), tensor.requires_grad
+        self._watch, self._version = watch_of(tensor), _torch.version(tensor)
+
+    def unpack(self) -> Tensor:
+        check_version(self._watch, self._version, self._view.size)
+        with _torch.unrecorded():
+            storage = self._graph.storage_of(self._entry, self._source, self._has_gradient)
+            _torch.disarm(storage)
+            return self._view.on(storage)
