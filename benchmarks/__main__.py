@@ -4,12 +4,14 @@ import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-from . import trials
+from . import runs, trials
+from . import workflows as scripts
 from .peers import HAND_TUNED, PEERS
 from .workloads import WORKLOADS
 
 MIB = 2**20
 _LENGTH_STEP = 256
+_FIXED_WORKLOADS = [name for name in WORKLOADS if name != "mixtral"]
 
 
 def isolated(function, *args):
@@ -125,16 +127,74 @@ def planning(options):
         row("disk" if disk else "none", f"{seconds:.1f} s")
 
 
+def _changing(options, workload, disk):
+    """A run at the hand-tuned peer's peak."""
+    setting = workload, options.device, options.steps or 200
+    budget = isolated(runs.peer_peak, *setting)
+    peaks = isolated(runs.budgeted_peaks, *setting, budget, disk)
+    header("budget", "highest step", "steps over")
+    row(f"{budget / MIB:.0f}", f"{max(peaks) / MIB:.0f}", sum(peak > budget for peak in peaks))
+    times = isolated(runs.times, *setting, budget, disk)
+    header("plain", "peer", "tightfit", "share of the peer's overhead", "planning", "calls")
+    row(
+        f"{times.plain:.0f} s",
+        f"{times.peer / times.plain:.3f}",
+        f"{times.ours / times.plain:.3f}",
+        f"{(times.ours - times.plain) / (times.peer - times.plain):.2f}",
+        f"{times.planning / times.ours:.1%}",
+        times.calls_by_mode,
+    )
+
+
+def lengths(options):
+    """Random lengths from 64 to 1,024, with the disk."""
+    _changing(options, "llama", disk=True)
+
+
+def experts(options):
+    """A mixture of experts whose routing moves as it trains, with no offloading on a CPU."""
+    _changing(options, "mixtral", disk=False)
+
+
+def soak(options):
+    """What a long run with changing lengths and the disk holds on to."""
+    header("step", "seconds", "resident MiB", "pinned MiB", "spill file MiB", "open files")
+    for step, seconds, *sizes, files in isolated(
+        runs.soak, options.device, options.steps or 2000, 8
+    ):
+        row(step, f"{seconds:.0f}", *(f"{nbytes / MIB:.1f}" for nbytes in sizes), files)
+
+
+def workflows(options):
+    """Each example plain and checkpointed by hand, then at that peak and at its own budget."""
+    header("example", "plain", "by hand", "tightfit at that peak", "budget", "tightfit in it")
+    for name in options.examples:
+        forms = [scripts.PLAIN, scripts.BY_HAND]
+        peaks = isolated(scripts.peaks, name, forms)
+        budgets = [peaks[1], scripts.example(name).BUDGET]
+        peaks += isolated(scripts.peaks, name, budgets)
+        plain, *others = isolated(scripts.seconds, name, forms + budgets)
+        pairs = zip(peaks[1:], others, strict=True)
+        cells = [f"{peak / MIB:.0f}, {seconds / plain:.2f}" for peak, seconds in pairs]
+        row(name, f"{peaks[0] / MIB:.0f}, {plain:.0f} s", *cells[:2], budgets[1], cells[2])
+
+
 def main():
-    tables = {table.__name__: table for table in (compare, smallest, longest, sweep, planning)}
+    steps, whole_runs = (
+        (compare, smallest, longest, sweep, planning),
+        (lengths, experts, soak, workflows),
+    )
+    tables = {table.__name__: table for table in (*steps, *whole_runs)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("table", choices=tables)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=_FIXED_WORKLOADS)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=7, help="timed rounds in compare")
     parser.add_argument("--mib", type=int, default=384, help="the budget in longest")
     parser.add_argument("--multiples", nargs="+", type=int, default=[2], help="what longest tries")
+    parser.add_argument("--steps", type=int, help="in lengths, experts and soak")
+    parser.add_argument("--examples", nargs="+", choices=scripts.NAMES, default=scripts.NAMES)
     options = parser.parse_args()
     tables[options.table](options)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-_BLOCKS = ("DecoderLayer", "GPT2Block", "BertLayer", "ViTLayer", "BottleNeckLayer", "T5Block")
+_BLOCKS = ("DecoderLayer", "Block", "BertLayer", "ViTLayer", "BottleNeckLayer")
 _SELECTIVE_SAVES = [
     getattr(torch.ops.aten, name).default
     for name in (
@@ -27,13 +27,19 @@ def eager(model, batch):
     return lambda: model(**batch).loss.backward()
 
 
-def checkpointed(model, batch, share=1.0, selective=False, chunk_loss=True):
-    blocks = [module for module in model.modules() if type(module).__name__.endswith(_BLOCKS)]
+def checkpoint_blocks(model, share=1.0, selective=False):
+    named = [m for m in model.modules() if type(m).__name__.endswith(_BLOCKS)]
+    inner = {part for block in named for child in block.children() for part in child.modules()}
+    blocks = [block for block in named if block not in inner]
     options = {"use_reentrant": False}
     if selective:
         options["context_fn"] = partial(create_selective_checkpoint_contexts, _SELECTIVE_SAVES)
     for block in blocks[: round(share * len(blocks))]:
         block.forward = partial(checkpoint, block.forward, **options)
+
+
+def checkpointed(model, batch, share=1.0, selective=False, chunk_loss=True):
+    checkpoint_blocks(model, share, selective)
     if chunk_loss and has_chunked_loss(model):
         return lambda: _chunked_loss(model, batch).backward()
     return eager(model, batch)

@@ -11,6 +11,7 @@ from texts import passages
 import tightfit
 
 MODEL = "distilbert/distilgpt2"
+BUDGET = "700MiB"
 SAMPLED = 4
 
 
@@ -64,5 +65,5 @@ def train(model, budget, steps=8, most_tokens=192):
 
 if __name__ == "__main__":
     model = build()
-    print(train(model, budget="700MiB"))
+    print(train(model, BUDGET))
     print(tightfit.report(model))

@@ -6,6 +6,8 @@ from torch import nn
 
 import tightfit
 
+BUDGET = "700MiB"
+
 
 class Block(nn.Sequential):
     def __init__(self, width):
@@ -47,5 +49,5 @@ def train(critic, budget, steps=8, side=64):
 
 if __name__ == "__main__":
     model = build()
-    print(train(model, budget="700MiB"))
+    print(train(model, BUDGET))
     print(tightfit.report(model))

@@ -12,6 +12,7 @@ from texts import passages
 import tightfit
 
 MODEL = "distilbert/distilgpt2"
+BUDGET = "1100MiB"
 
 
 def build():
@@ -46,5 +47,5 @@ def train(model, budget, steps=8, most_words=200, **options):
 
 if __name__ == "__main__":
     model = build()
-    train(model, budget="900MiB")
+    train(model, BUDGET)
     print(tightfit.report(model))

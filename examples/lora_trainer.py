@@ -10,6 +10,7 @@ from texts import passages
 import tightfit
 
 MODEL = "distilbert/distilgpt2"
+BUDGET = "700MiB"
 
 
 def build():
@@ -59,5 +60,5 @@ def train(model, budget, steps=8, most_words=200, resume=None, **options):
 
 if __name__ == "__main__":
     model = build()
-    train(model, budget="700MiB")
+    train(model, BUDGET)
     print(tightfit.report(model))

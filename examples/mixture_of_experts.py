@@ -7,6 +7,8 @@ from texts import passages
 
 import tightfit
 
+BUDGET = "400MiB"
+
 
 def build(width=256, layers=4):
     torch.manual_seed(0)
@@ -47,5 +49,5 @@ def train(model, budget, steps=20, length=512):
 
 if __name__ == "__main__":
     model = build()
-    print(train(model, budget="400MiB"))
+    print(train(model, BUDGET))
     print(tightfit.report(model))

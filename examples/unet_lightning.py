@@ -11,6 +11,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import tightfit
 from tightfit.lightning import BudgetCallback
 
+BUDGET = "1GiB"
+
 
 class Decoder(nn.Module):
     def __init__(self, skips, width=48):
@@ -93,5 +95,5 @@ def train(model, budget, sides=(160, 192, 128, 224) * 2, **options):
 
 if __name__ == "__main__":
     model = build()
-    train(model, budget="1GiB")
+    train(model, BUDGET)
     print(tightfit.report(model))

@@ -69,12 +69,6 @@ class Split(NamedTuple):
     def chunk_bytes(self) -> int:
         return self.chunk_rows * self.extent.row_bytes
 
-    def rows_for(self, extent: Extent) -> int:
-        """The chunks for the same region at another size: as many if larger, else as large."""
-        if extent.rows * extent.row_bytes > self.extent.rows * self.extent.row_bytes:
-            return math.ceil(extent.rows / self.chunks)
-        return extent.rows_within(self.chunk_bytes)
-
 
 @dataclass
 class SplitChoices:

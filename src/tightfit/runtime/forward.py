@@ -14,6 +14,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,7 @@ from .guide import Guide
 from .handles import Handle, Kept, unpack
 from .route import Family, Route
 from .splitting import Splitting
+from .stepping import size_of
 
 _UNKNOWN_OP_COPIES = 3
 """An operator never run before is allowed this many times its inputs and results."""
@@ -200,7 +202,7 @@ class ForwardPass:
         return False
 
     def _operand_bytes(self, args: Sequence[Any]) -> tuple[int, ...]:
-        sizes = [tensor.numel() * tensor.itemsize for tensor in arguments_tensors(args)]
+        sizes = list(map(size_of, arguments_tensors(args)))
         splits = self._splitting.made.splits if self._splitting else []
         if splits and splits[-1].op == len(self._tape.ops):
             sizes.append(splits[-1].chunk_bytes)
@@ -229,7 +231,11 @@ class ForwardPass:
 
     def _unknown_bytes(self, op: TapeOp, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
         results = predicted_bytes(op.func, args, kwargs) or 0
-        return _UNKNOWN_OP_COPIES * (sum(self._operands) + results)
+        inputs = sum(map(size_of, arguments_tensors(args)))
+        # The other operand is a region's chunk, which is an estimate from above already.
+        return (
+            (_UNKNOWN_OP_COPIES - 1) * inputs + sum(self._operands) + _UNKNOWN_OP_COPIES * results
+        )
 
     def _pack(self, recorder: Recorder, tensor: Tensor) -> Handle | Kept:
         save = recorder.save(tensor)
@@ -349,7 +355,10 @@ class ForwardPass:
         if advice is None or guide is None:
             family = Family(self._arguments, bool(choices.splits) and not self._on_trial)
             return Route(trace, self._arguments, choices, family)
-        route = Route(trace, self._arguments, choices, advice.route.family)
+        family = advice.route.family
+        if len(choices.splits) > len(advice.route.choices.splits):
+            family = replace(family, measured_at=self._arguments, revisable=True, successor=None)
+        route = Route(trace, self._arguments, choices, family)
         route.varies = advice.route.varies
         route.extras.append(round(max(advice.route.extras) * max(1.0, advice.growth)))
         present, away = self._holdings.stored()

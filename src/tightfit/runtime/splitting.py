@@ -80,7 +80,7 @@ class Splitting:
             return self._rows_after_forward(extent)
         rows: int | None
         if self.given and (expected := self._waiting.get(tuple(sources))):
-            rows = expected.pop().rows_for(extent)
+            rows = extent.rows_within(expected.pop().chunk_bytes)
         elif (given := self._given_for(sources)) and not any(
             sources[0] in split.sources for split in given.splits
         ):
