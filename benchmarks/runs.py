@@ -13,7 +13,7 @@ import tightfit
 from . import meter, peers
 from .trials import Subject
 
-_LENGTHS = {"llama": (64, 1024), "mixtral": (384, 384)}
+_LENGTHS = {"llama": (64, 1024), "mixtral": (768, 768)}
 _ROWS = 4
 _LEARNING_RATE = 0.05
 

@@ -15,6 +15,7 @@ from .storages import Storages
 from .tape import Input, Save, Tape, TapeOp
 from .tensors import View, arguments_tensors, extent, is_plain, watch_of
 
+_CLONE = torch.ops.aten.clone.default
 _LARGEST_CONSTANT = 4096
 """A tensor on another device is copied into the tape if it has at most this many elements."""
 
@@ -55,7 +56,17 @@ class Recorder(_torch.DispatchMode):
             watch = watch_of(tensor)
         number = _torch.sequence_number()
         number = self._routine_numbers.start if number == self._routine_numbers.stop else number
+        number -= self._just_cloned(number)
         return Save(cell, View.of(tensor), number - 1, watch, _torch.version(tensor))
+
+    def _just_cloned(self, number: int) -> bool:
+        """The node of ``x *= y`` clones ``x`` before it saves, and the clone takes a number too."""
+        ops, cells = self.tape.ops, self.tape.cells
+        if not (cells and ops and ops[-1].func is _CLONE and ops[-1].node_number == number):
+            return False
+        clone = cells[-1].tensor()
+        with _torch.without_function_modes():
+            return clone is not None and clone.grad_fn is not None
 
     def record_routine(self, routine: Routine, args: tuple[Any, ...]) -> Any:
         start = _torch.sequence_number()

@@ -20,7 +20,7 @@ from .program import Program
 
 logger = logging.getLogger("tightfit")
 
-_PROGRAMS_PER_ROUTE = 6
+_PROGRAMS_PER_ROUTE = 4
 _REUSE_SHARE = 0.02
 """A plan is reused until the room around it has grown by this share of its peak."""
 _SEARCHES = 3
