@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from ..graph import Graph, Plan, Split, StepKind
 from ..plan import Planner
-from ..runtime.route import Situation, peak_place
+from ..runtime.needs import peak_place
+from ..runtime.route import Situation
 from ..runtime.site import Outcome
 from ..runtime.tally import Tally
 from .report import Decisions, Report

@@ -6,8 +6,9 @@ from .. import _torch
 from ..record.tape import Cell
 from .footprint import Footprint, Weights
 from .holdings import Holdings
+from .needs import STEPPING_PLACE, Need
 from .program import Program
-from .route import STEPPING_PLACE, Need, Route, Situation
+from .route import Route, Situation
 from .site import Site
 
 _SECOND_ORDER_COPIES = 10

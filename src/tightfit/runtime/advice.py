@@ -50,8 +50,7 @@ class Adviser:
     def advice(self) -> Advice | None:
         site, route = self.site, self.route
         follows = self.covered and not route.varies
-        # A call that leaves the route builds a trace of its own, as a first step does.
-        usable = site.limit.usable_bytes(len(route.trace.signatures), follows and route.measured)
+        usable = site.limit.usable_bytes(len(route.trace.signatures), route.measured)
         base = self.footprint.base_bytes(route.trace.outside_bytes)
         half_the_room = (usable - base) / 2
         if route.varies and not site.limit.minimal:

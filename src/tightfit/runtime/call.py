@@ -21,9 +21,10 @@ from .accounts import Accounts
 from .footprint import Footprint, Weights
 from .handles import Handle, unpack
 from .holdings import Holdings, Served
+from .needs import Need
 from .new_graph import NewGraph
 from .program import Program
-from .route import Need, Route, Situation
+from .route import Route, Situation
 from .site import Outcome, Site
 from .splitting import unsplit_bytes
 
@@ -295,6 +296,7 @@ class Call:
         stages, accounts = program.graph.stages, self.accounts
         if self._measuring and not self.route.measured:
             self.route.mark_measured()
+        self.route.family.proven = True
         if self._probes_replays:
             stages = self.route.trace.graph(program.accumulating).stages
         ending = accounts.backward_base_bytes(program) + accounts.outputs_bytes

@@ -14,7 +14,8 @@ from ..record.weights import forbid
 from ..split import copy_before_write
 from .controller import Controller
 from .footprint import Weights
-from .route import STEPPING_PLACE, Need, Situation
+from .needs import STEPPING_PLACE, Need
+from .route import Situation
 from .site import Site
 from .splitting import unsplit_bytes
 from .stepping import is_known

@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
-from ..graph import SMALLEST_TRANSFER_BYTES, Graph, Link, SplitChoices, StepKind, scaled
+from ..graph import Graph, Link, SplitChoices, scaled
 from ..plan import Choices, Planner, Trial, revised_chunks
 from ..record.trace import Trace
 from ..units import format_bytes, format_seconds
 from .arguments import Arguments
+from .needs import Need, least_forward, peak_place
 from .program import Program
 
 logger = logging.getLogger("tightfit")
@@ -30,11 +29,6 @@ _USES_BEFORE_SEARCH = 50
 _WORTH_RESIZING = 1.3
 _MIN_SLACK = 0.01
 """With budget="min", a plan this much above the smallest one may be taken if it is faster."""
-
-
-class Need(NamedTuple):
-    nbytes: int
-    place: str
 
 
 class Situation(NamedTuple):
@@ -97,7 +91,7 @@ class Route:
         self._forward_needs: dict[bool, Need] = {}
 
     def mark_measured(self) -> None:
-        self.measured = self.family.proven = True
+        self.measured = True
         self._answers.clear()
 
     def program(
@@ -136,6 +130,7 @@ class Route:
     ) -> Program | None:
         """A program for the call that made this route, whose forward has stored ``present``."""
         began, graph = time.perf_counter(), self._graph(situation, links)
+        self._forward_needs[bool(links)] = least_forward(graph, bool(links))
         values = (
             replace(v, storable=False)
             if v.storable and v.producer is not None and n not in present
@@ -151,6 +146,10 @@ class Route:
         program = Program(graph, trial, situation.accumulating)
         self._seed = None if program.keeps_all else trial.choices
         program.planning_seconds = time.perf_counter() - began
+        # Later calls can hold what this one did not, which pays if much room is left.
+        full = program.keeps_all or program.price.peak_bytes > (1 - _REUSE_SHARE) * usable_bytes
+        if full and all(node.cost.peak_bytes is not None for node in self.trace.backward.nodes):
+            self._answers.appendleft(_Answer(situation, usable_bytes, program))
         return program
 
     def revised_choices(
@@ -195,21 +194,9 @@ class Route:
         return Need(smallest.price.peak_bytes, peak_place(graph, smallest))
 
     def forward_need(self, can_offload: bool) -> Need:
-        """The least that forward needs above its base: what it takes holding only the roots."""
         if can_offload not in self._forward_needs:
             graph = self.trace.graph(accumulating=False)
-            profile = np.array([op.live_bytes + op.workspace_bytes for op in graph.ops] + [0])
-            profile[-1] = graph.turn_bytes
-            change = np.zeros(len(profile) + 2, dtype=np.int64)
-            for root in graph.roots:
-                value = graph.values[root]
-                change[value.freed + 1] += value.nbytes
-                if can_offload and value.nbytes >= SMALLEST_TRANSFER_BYTES:
-                    change[value.freed + 2] -= value.nbytes
-            profile += np.cumsum(change)[: len(profile)]
-            worst = int(profile.argmax())
-            place = _op_place(graph, worst) if worst < len(graph.ops) else _TURN_PLACE
-            self._forward_needs[can_offload] = Need(int(profile[worst]), place)
+            self._forward_needs[can_offload] = least_forward(graph, can_offload)
         return self._forward_needs[can_offload]
 
     def _plan(
@@ -316,25 +303,3 @@ def _serves(answer: _Answer, now: Situation, usable_bytes: float) -> bool:
     )
     gain = more_bytes + program.price.peak_bytes - peak
     return peak <= usable_bytes and (gain <= _REUSE_SHARE * peak or program.keeps_all)
-
-
-STEPPING_PLACE = "the optimizer's step"
-_TURN_PLACE = "the model's outputs and the loss computed from them"
-
-
-def _op_place(graph: Graph, index: int) -> str:
-    op = graph.ops[index]
-    details = ", ".join(part for part in (op.name, op.source) if part)
-    return f"{op.module or 'the model itself'} ({details})"
-
-
-def peak_place(graph: Graph, trial: Trial | Program) -> str:
-    timeline, step = trial.plan.timeline, int(trial.price.profile.argmax())
-    kind, index = timeline.kinds[step], int(timeline.indices[step])
-    if kind == StepKind.TURN:
-        return _TURN_PLACE
-    if kind == StepKind.FORWARD:
-        return _op_place(graph, index)
-    if kind == StepKind.REPLAY:
-        return f"the recompute of {_op_place(graph, index)}"
-    return f"the backward of {_op_place(graph, graph.stages[index].op)}"

@@ -22,9 +22,10 @@ from .footprint import Footprint, Weights
 from .holdings import Holdings
 from .ledger import Ledger
 from .limits import Limit, resolve_host_limit, resolve_limit
+from .needs import STEPPING_PLACE, Need
 from .pool import Pool
 from .program import Program
-from .route import STEPPING_PLACE, Need, Route
+from .route import Route
 from .tally import Tally
 
 _AUTO_SECONDS = 2.0

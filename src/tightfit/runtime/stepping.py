@@ -9,16 +9,33 @@ from torch.optim import Optimizer
 
 from ..record.tensors import leaves
 
-_STATE_COPIES: dict[type, int] = {
-    **dict.fromkeys((optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam), 2),
-    **dict.fromkeys((optim.Adadelta, optim.Rprop, optim.SparseAdam), 2),
-    **dict.fromkeys((optim.Adagrad, optim.ASGD, optim.RMSprop, optim.Muon), 1),
-    **dict.fromkeys((optim.SGD, optim.Adafactor), 0),
+
+class _Copies(NamedTuple):
+    """Tensors of a weight's size, with default options."""
+
+    state: int
+    looping: int
+    """The temporaries when it goes weight by weight."""
+    foreach: int
+    """The temporaries, of every weight at once."""
+
+
+_COPIES: dict[type, _Copies] = {
+    optim.SGD: _Copies(0, 0, 0),
+    optim.Adam: _Copies(2, 3, 1),
+    optim.AdamW: _Copies(2, 3, 1),
+    optim.Adamax: _Copies(2, 3, 1),
+    optim.NAdam: _Copies(2, 3, 2),
+    optim.RAdam: _Copies(2, 5, 1),
+    optim.Adadelta: _Copies(2, 4, 2),
+    optim.Rprop: _Copies(2, 3, 2),
+    optim.Adagrad: _Copies(1, 3, 2),
+    optim.ASGD: _Copies(1, 3, 1),
+    optim.RMSprop: _Copies(1, 3, 1),
+    optim.Adafactor: _Copies(0, 3, 1),
+    optim.Muon: _Copies(1, 4, 4),
 }
-"""Tensors of a weight's size, with default options."""
-_UNKNOWN_COPIES = 2
-_LOOP_COPIES = 3
-"""The temporaries of an update that goes weight by weight, in the size of the largest."""
+_UNKNOWN = _COPIES[optim.AdamW]
 
 
 class Stepping(NamedTuple):
@@ -36,7 +53,7 @@ def innermost(optimizer: Optimizer) -> Optimizer:
 
 def is_known(optimizer: Optimizer) -> bool:
     """Whether its needs are known before it has stepped, and are not a guess."""
-    return type(optimizer) in _STATE_COPIES
+    return type(optimizer) in _COPIES
 
 
 def size_of(tensor: Tensor) -> int:
@@ -66,24 +83,23 @@ def stepping_of(optimizer: Optimizer, device: torch.device) -> Stepping:
     return Stepping(state, coming, temporaries)
 
 
+def _copies(optimizer: Optimizer) -> _Copies:
+    return next((n for kind, n in _COPIES.items() if isinstance(optimizer, kind)), _UNKNOWN)
+
+
 def _state_copies(optimizer: Optimizer, group: dict[str, Any]) -> int:
-    known = (copies for kind, copies in _STATE_COPIES.items() if isinstance(optimizer, kind))
     momentum = isinstance(optimizer, optim.SGD | optim.RMSprop) and bool(group["momentum"])
-    return (
-        next(known, _UNKNOWN_COPIES)
-        + momentum
-        + bool(group.get("amsgrad") or group.get("centered"))
-    )
+    return _copies(optimizer).state + momentum + bool(group.get("amsgrad") or group.get("centered"))
 
 
 def _temporary_bytes(optimizer: Optimizer, group: dict[str, Any], trained: list[Tensor]) -> int:
-    sgd = isinstance(optimizer, optim.SGD)
-    copies = bool(group.get("weight_decay")) + bool(group.get("nesterov")) if sgd else _LOOP_COPIES
-    if not trained or group.get("fused") or not copies:
+    if not trained or group.get("fused"):
         return 0
-    foreach = trained[0].is_cuda if group.get("foreach") is None else group["foreach"]
-    if not foreach:
-        return copies * max(map(size_of, trained))
-    # Weight decay that is not decoupled makes a copy of the gradients first.
-    coupled = not sgd and group.get("weight_decay") and not group.get("decoupled_weight_decay")
-    return (2 if coupled else 1) * sum(map(size_of, trained))
+    # Each of these makes a copy of the gradients.
+    decays = bool(group.get("weight_decay")) and not group.get("decoupled_weight_decay")
+    more = decays + bool(group.get("maximize")) + bool(group.get("nesterov"))
+    # Only those that have the option choose it by themselves, and they do on CUDA.
+    foreach = group.get("foreach", False)
+    if trained[0].is_cuda if foreach is None else foreach:
+        return (_copies(optimizer).foreach + more) * sum(map(size_of, trained))
+    return (_copies(optimizer).looping + more) * max(map(size_of, trained))
