@@ -136,9 +136,13 @@ class Trace:
         return min(bisect_right(self._node_numbers, node_number), len(self._node_numbers) - 1)
 
     def workspace_bytes(self, index: int) -> int:
-        peak, new_bytes = self.origins[index].cost.peak_bytes, self.signatures[index].new_bytes
-        # Memory cannot be measured under the user's own profiler.
-        return 2 * new_bytes if peak is None else max(0, peak - new_bytes)
+        cost, known = self.origins[index].cost, self.signatures[index]
+        new_bytes = known.new_bytes
+        if cost.peak_bytes is not None:
+            return max(0, cost.peak_bytes - new_bytes)
+        # Memory cannot be measured under the user's own profiler. A routine's operands have its
+        # chunk, and the weights that it may cast.
+        return max(2 * new_bytes, sum(cost.sizes[:-1]) if facts_of(known.func).routine else 0)
 
     def graph(self, accumulating: bool, pessimistic: bool = False) -> Graph:
         """The graph as measured so far, with no bases and no links."""
