@@ -126,7 +126,7 @@ def test_the_plans_kept_are_bounded(monkeypatch):
     gc.collect()
     for power in range(12):
         of_rows(round(10 * 1.3**power))(model)
-    assert len(model.forward.controller.atlas) == 3
+    assert len(model.forward.controller.atlases["forward"]) == 3
 
 
 class Experts(nn.Module):
@@ -161,7 +161,7 @@ def test_a_mixture_of_experts_is_on_a_plan(offload, split):
     assert_same_training(model, step, 20, budget=budget, offload=offload, split=split)
     assert calls(model)["planned"] >= 18
     assert site_of(model).outcome.route.trace.backward.complete
-    assert len(model.forward.controller.atlas) <= 2
+    assert len(model.forward.controller.atlases["forward"]) <= 2
     assert_within(model, [step] * 4, budget)
 
 
@@ -185,3 +185,16 @@ def test_a_branch_that_stays_gets_a_program_of_its_own():
         step(model)
         codes.append(tightfit.report(model).code)
     assert codes[-1] is codes[-2] and calls(model)["cautious"] == 1
+
+
+def test_a_call_after_one_that_did_nothing():
+    class Skipped(Net):
+        def forward(self, hidden):
+            return super().forward(hidden) if self.turn % 2 else hidden[0, 0]
+
+    def step(model):
+        x = batch().requires_grad_()
+        model(x).backward()
+        return x.grad
+
+    assert_same_training(Skipped(), in_turn([step]), 4, budget="min")

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -16,6 +17,11 @@ ROWS = 1024
 class Residual(nn.Sequential):
     def forward(self, hidden):
         return hidden + super().forward(hidden)
+
+
+class Cumulative(nn.Module):
+    def forward(self, hidden):
+        return hidden.cumsum(1) / WIDTH  # It cannot be replayed, so its result is a root.
 
 
 def stack(*layers, depth=16):
@@ -118,3 +124,18 @@ def test_a_penalty_that_is_dropped_leaves_nothing_behind(tightest):
             assert site_of(model).ledger.live_bytes == 0 and not site_of(model).holdings
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_graph_that_another_thread_builds_as_on_cuda(offload):
+    """Its nodes get low numbers, so some of forward's run before them."""
+
+    def step(model):
+        x = batch(ROWS).requires_grad_()
+        score = model(x).square().mean()
+        with ThreadPoolExecutor(1) as thread:
+            (slope,) = thread.submit(torch.autograd.grad, score, x, create_graph=True).result()
+        (score + slope.square().sum()).backward()
+
+    model = stack(nn.Tanh(), Cumulative(), depth=4)
+    assert_same_training(model, step, budget="min", offload=offload)

@@ -1,9 +1,11 @@
 """The facts about torch that tightfit relies on. A failure here explains failures elsewhere."""
 
+import contextlib
 import weakref
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tightfit import _torch
 from tightfit.record import operators
@@ -167,3 +169,41 @@ def test_operator_facts():
     assert facts_of(aten.relu_.default).replayable
     for func in (aten.add.out, aten.index_add.default, aten.nonzero.default, aten.resize_.default):
         assert not facts_of(func).replayable and not facts_of(func).is_view
+
+
+def test_hooks_that_are_set_inside_a_node_last_for_that_node():
+    packed = []
+    x = torch.ones(3, requires_grad=True)
+    outer = x.sin().sin()
+    outer.grad_fn.register_prehook(
+        lambda _: _torch.hook_running_node(lambda t: (packed.append(t), t)[1], lambda t: t)
+    )
+    torch.autograd.grad(outer.sum(), x, create_graph=True)
+    assert 0 < len(packed) <= 3 and _torch.innermost_saved_tensor_hooks() is None
+
+
+def test_a_diverted_checkpoint_calls_its_function_once_inside_its_forward_context():
+    events = []
+
+    def contexts():
+        stack = contextlib.ExitStack()
+        stack.callback(events.append, "left")
+        return stack, None
+
+    def function(x):
+        events.append("ran")
+        return x.sin()
+
+    restore = _torch.divert_checkpoints(lambda: True)
+    try:
+        x = torch.ones(3, requires_grad=True)
+        checkpoint(function, x, use_reentrant=False, context_fn=contexts).sum().backward()
+    finally:
+        restore()
+    assert events == ["ran", "left"]
+
+
+def test_calling_a_module_looks_its_method_up_on_the_instance():
+    module = torch.nn.Identity()
+    vars(module)[_torch.CALL_METHOD] = lambda x: x + 1
+    assert module(1) == 2

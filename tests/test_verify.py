@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from transformers.utils import ModelOutput
 
 import tightfit
 from helpers import WIDTH, Net, batch, one_step
@@ -125,3 +126,12 @@ def test_steps_that_would_prove_nothing_are_refused():
     with pytest.raises(ValueError, match="20GiB"):
         tightfit.verify(model, one_step, budget="plenty")
     assert "forward" not in vars(model)
+
+
+def test_other_modules_in_the_step_are_put_back_too():
+    model, head = nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)
+    model.output = ModelOutput(logits=torch.ones(1))
+    before = copy.deepcopy(head.state_dict())
+    tightfit.verify(model, lambda model: head(model(batch())).sin().sum())
+    torch.testing.assert_close(head.state_dict(), before, rtol=0, atol=0)
+    assert head.bias.grad is None and model.output["logits"] == 1

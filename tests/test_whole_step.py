@@ -1,10 +1,12 @@
 """What surrounds a model's forward: its parts, other models, its checkpoints, the optimizer."""
 
 import copy
+import gc
 import io
 import pickle
 import threading
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -252,3 +254,44 @@ def test_auto_follows_the_memory_that_is_free(monkeypatch):
     monkeypatch.setattr(limits, "host_memory", lambda: (2**40, free))
     model.zero_grad()
     assert allocator_peak(model, step) <= free + sum(w.nbytes for w in model.parameters())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_part_inside_the_users_own_checkpoint(reentrant):
+    def step(model):
+        x = batch().requires_grad_()
+        hidden = checkpoint(lambda x: model.encoder(x).sin(), x, use_reentrant=reentrant)
+        model.decoder(hidden).sum().backward()
+        return x.grad
+
+    assert_same_training(Autoencoder(), step, budget="min")
+
+
+def test_a_part_keeps_its_plans_and_its_budget_through_verify():
+    model = tightfit.apply(Autoencoder(), "min")
+    train(model, by_halves, 3)
+    before = tightfit.report(model).calls_by_mode
+    tightfit.verify(model, by_halves)
+    tightfit.verify(model.encoder, lambda part: part(batch()).sum())
+    model.zero_grad()
+    by_halves(model)
+    assert tightfit.report(model).calls_by_mode == before | {"planned": before["planned"] + 2}
+
+
+def test_a_part_that_is_replaced_is_freed():
+    model = tightfit.apply(Autoencoder())
+    old = weakref.ref(model.decoder)
+    model.decoder = nn.Identity()
+    gc.collect()
+    assert old() is None
+
+
+def test_an_input_that_many_calls_share_counts_once():
+    class Reader(nn.Linear):
+        def forward(self, memory):
+            return super().forward(memory).mean()
+
+    model, memory = Reader(WIDTH, 1), batch(8 * ROWS)
+    tightfit.apply(model, 4 * memory.nbytes)
+    sum(model(memory) for _ in range(10)).backward()
+    assert model.bias.grad.item() == pytest.approx(10)

@@ -7,7 +7,7 @@ import importlib
 import threading
 from array import array
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
@@ -92,6 +92,30 @@ def as_recorded() -> Iterator[None]:
         _C._ExcludeDispatchKeyGuard(_VMAP_MODE),
     ):
         yield
+
+
+def thread_state() -> Callable[[], None]:
+    """Returns what takes off the modes, hooks and log that are set after this call.
+
+    A Ctrl-C that lands inside ``__enter__`` or ``__exit__`` leaves them on for the whole thread.
+    """
+    dispatch, function = _C._len_torch_dispatch_stack(), _C._len_torch_function_stack()
+    hooks, grad = innermost_saved_tensor_hooks(), torch.is_grad_enabled()
+    profiling = _C._autograd._profiler_enabled()
+
+    def restore() -> None:
+        while _C._len_torch_dispatch_stack() > dispatch:
+            _C._pop_torch_dispatch_stack(None)
+        while _C._len_torch_function_stack() > function:
+            _C._pop_torch_function_stack()
+        while innermost_saved_tensor_hooks() not in (hooks, None):
+            _C._autograd._pop_saved_tensors_default_hooks()
+        if _C._autograd._profiler_enabled() and not profiling:
+            with suppress(RuntimeError):  # The model has started a profiler of another kind.
+                stop_cpu_allocation_log()
+        torch.set_grad_enabled(grad)
+
+    return restore
 
 
 # Storages and the tripwire.

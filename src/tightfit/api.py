@@ -78,7 +78,7 @@ def remove(model: Model) -> Model:
 def report(model: nn.Module) -> Report:
     """Describe the plan that the model's latest training step ran."""
     _require_module(model)
-    wrapper = BudgetedForward.of(model)
+    wrapper = next(iter(BudgetedForward.within(model)), None)
     if wrapper is None or wrapper.controller is None:
         raise ValueError("This model has no budget. Call tightfit.apply(model, budget) first.")
     site = wrapper.controller.site
@@ -111,8 +111,8 @@ def verify(
         )
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("The model has lazy weights. Run one forward pass before verifying.")
-    wrapper = BudgetedForward.of(model)
-    own = wrapper.controller if wrapper else None
+    applied = BudgetedForward.of(model)
+    own = next((wrapper.controller for wrapper in BudgetedForward.within(model)), None)
     options = own.options if own else parse_options("min", "auto", None, True)
     controller = Controller(
         options if budget is None else replace(options, budget=parse_budget(budget))
@@ -122,7 +122,7 @@ def verify(
     try:
         return verified(BudgetedForward.install(model), controller, step)
     finally:
-        if own is None:
+        if applied is None:
             remove(model)
 
 

@@ -47,6 +47,9 @@ class Entry:
 
     def __init__(self, module: nn.Module, owner: Owner) -> None:
         self._module, self.owner = module, weakref.ref(owner)
+        self.displaced: Entry | None = None
+        """That of a larger model, which this module is a part of."""
+        self._key = object()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module
@@ -56,16 +59,22 @@ class Entry:
         owner = self.owner()
         if owner is None or owner.controller is None or vars(module).get("forward") is owner:
             return call(*args, **kwargs)
-        # In backward, this is somebody else's checkpoint running its function again.
-        if module is not owner.model and (_torch.backward_id() >= 0 or _torch.is_tracing()):
+        if module is not owner.model and _is_borrowed():
             return call(*args, **kwargs)
-        return owner.controller(owner.model, partial(call, *args, **kwargs), args, kwargs, id(self))
+        run = partial(call, *args, **kwargs)
+        return owner.controller(owner.model, run, args, kwargs, self._key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a part is plain, unless it comes with a copy of the whole model."""
         if (owner := self.owner()) and owner.model is self._module:
             return Entry, (self._module, owner)
         return partial, (getattr(type(self._module), _torch.CALL_METHOD), self._module)
+
+
+def _is_borrowed() -> bool:
+    """Whether a checkpoint may be running the part. It has to see the same saves both times."""
+    hooked = _torch.innermost_saved_tensor_hooks() is not None
+    return hooked or _torch.backward_id() >= 0
 
 
 def _plain_call(module: nn.Module) -> Callable[..., Any]:
@@ -76,11 +85,20 @@ def open_entry(module: nn.Module, owner: Owner) -> None:
     entry = vars(module).get(_torch.CALL_METHOD)
     other = entry.owner() if isinstance(entry, Entry) else None
     # A part that has a budget of its own keeps it.
-    if other is None or other.model is not module:
-        vars(module)[_torch.CALL_METHOD] = Entry(module, owner)
+    if other is not owner and (other is None or other.model is not module):
+        vars(module)[_torch.CALL_METHOD] = opened = Entry(module, owner)
+        opened.displaced = entry if other else None
 
 
 def close_entry(module: nn.Module, owner: Owner) -> None:
-    entry = vars(module).get(_torch.CALL_METHOD)
-    if isinstance(entry, Entry) and entry.owner() is owner:
+    above, entry = None, vars(module).get(_torch.CALL_METHOD)
+    while isinstance(entry, Entry) and entry.owner() is not owner:
+        above, entry = entry, entry.displaced
+    if not isinstance(entry, Entry):
+        return
+    if above:
+        above.displaced = entry.displaced
+    elif entry.displaced:
+        vars(module)[_torch.CALL_METHOD] = entry.displaced
+    else:
         del vars(module)[_torch.CALL_METHOD]

@@ -84,4 +84,4 @@ class _Step:
         if wrapper is None or wrapper.controller is None:
             return run()
         # Only the batch says how large the step is. The number after it is the batch's index.
-        return wrapper.controller(self._module, run, args[:1], {}, "training_step")
+        return wrapper.controller(self._module, run, args[:1], {}, "training_step", whole_step=True)

@@ -1,6 +1,7 @@
 """The object that stands in for a model's ``forward``."""
 
 import warnings
+import weakref
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -16,6 +17,12 @@ from .runtime import optimizers
 from .runtime.controller import Controller
 
 _ATTRIBUTE = "_tightfit"
+# Without __func__, Accelerate would wrap us in a closure, and a deep copy of the model would run
+# the original. With it, Accelerate goes around us, and the model's `Entry` manages the call.
+_FUNCTION_ATTRIBUTES = (
+    *("__name__", "__qualname__", "__code__", "__globals__", "__annotations__"),
+    *("__func__", "__closure__"),
+)
 
 
 def _refuse_replicas() -> None:
@@ -40,12 +47,18 @@ class BudgetedForward:
         self._inner = inner
         """The instance's earlier ``forward``, if it had one beside its class's."""
         self.controller: Controller | None = None
-        self._parts: list[nn.Module] = []
+        self._parts: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.use(Controller(options) if options else None)
 
     @staticmethod
     def of(model: nn.Module) -> "BudgetedForward | None":
         return vars(model).get(_ATTRIBUTE)
+
+    @staticmethod
+    def within(model: nn.Module) -> "list[BudgetedForward]":
+        """Those with a budget, outermost first. Adapters wrap a model that may have one."""
+        found = (BudgetedForward.of(module) for module in model.modules())
+        return [wrapper for wrapper in found if wrapper and wrapper.controller]
 
     @staticmethod
     def install(model: nn.Module) -> "BudgetedForward":
@@ -61,9 +74,10 @@ class BudgetedForward:
         self.use(None)
         self._enter_by([])
         attributes = vars(self.model)
+        del attributes[_ATTRIBUTE], attributes[REPLICATE_METHOD]
         # If another library has wrapped us since, we stay in its chain and do nothing.
         if attributes.get("forward") is self:
-            del attributes["forward"], attributes[_ATTRIBUTE], attributes[REPLICATE_METHOD]
+            del attributes["forward"]
             if self._inner is not None:
                 attributes["forward"] = self._inner
 
@@ -75,9 +89,9 @@ class BudgetedForward:
             optimizers.watch(controller, self.model)
 
     def _enter_by(self, parts: list[nn.Module]) -> None:
-        for part in self._parts:
+        for part in set(self._parts) - set(parts):
             close_entry(part, self)
-        self._parts = parts
+        self._parts = weakref.WeakSet(parts)
         for part in parts:
             open_entry(part, self)
 
@@ -87,7 +101,7 @@ class BudgetedForward:
 
     def __getattr__(self, name: str) -> Any:
         # Libraries inspect a model's forward through these.
-        if name in ("__name__", "__qualname__", "__code__", "__globals__", "__annotations__"):
+        if name in _FUNCTION_ATTRIBUTES:
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
@@ -109,7 +123,8 @@ class BudgetedForward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = self.controller.options if self.controller else None
-        return BudgetedForward, (self.model, self._inner, options), self._parts
+        parts = [part for part in self.model.modules() if part in self._parts]
+        return BudgetedForward, (self.model, self._inner, options), parts
 
     def __setstate__(self, parts: list[nn.Module]) -> None:
         self._enter_by(parts)

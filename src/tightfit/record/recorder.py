@@ -88,6 +88,7 @@ class Recorder(_torch.DispatchMode):
             return func(*args, **kwargs)
 
         storages = self.storages
+        storages.bury()
         tensors = arguments_tensors([*args, *kwargs.values()] if kwargs else args)
         inputs = [(tensor, self.storage_of(tensor)) for tensor in tensors]
         written = self._written(facts, args, kwargs) if facts.writes else []
@@ -114,6 +115,7 @@ class Recorder(_torch.DispatchMode):
 
         result = self._director.run(op, args, kwargs)
 
+        storages.bury()
         for tensor, storage in armed:
             if not _torch.is_armed(tensor) and (cell := storages.cells.get(id(storage))):
                 storages.after_read(cell, tensor, storage, trusted=facts.replayable)

@@ -12,7 +12,6 @@ Replays read a copy of the last kind, and of every root, so no later write can r
 
 import weakref
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Protocol
 
 import torch
@@ -67,19 +66,21 @@ class Storages:
         """The live storages that forward made, by ``id``."""
         self.last_custom_op = -1
         """The latest operator that ran inside a custom Function."""
-        self._watchers: dict[int, weakref.ref[Storage]] = {}
+        self._watchers: dict[int, tuple[weakref.ref[Storage], int]] = {}
+        """By their own ``id``: the references that report a cell's death, with its key."""
+        self._dead: list[weakref.ref[Storage]] = []
         self._shared: list[Cell] = []
         self._saved_inputs: dict[int, Tensor] = {}
         self._in_place: dict[int, int] = {}
         self._copies: dict[int, tuple[Storage, dict[range, int]]] = {}
-        self._outside_bytes: dict[int, int] = {}
 
     def create(self, tensor: Tensor, storage: Storage, producer: int | None, blank: bool) -> int:
         """Take on a result of the running operator, and return its value."""
         key, index = id(storage), len(self._tape.ops)
         cell = Cell(weakref.ref(storage), weakref.ref(tensor), storage.nbytes(), index)
         self.cells[key] = cell
-        self._watchers[key] = weakref.ref(storage, partial(self._died, key))
+        watcher = weakref.ref(storage, self._dead.append)
+        self._watchers[id(watcher)] = watcher, key
         self._tape.cells.append(cell)
         self._keeper.allocated(storage)
         contents = Contents(cell.nbytes, index, producer, blank=blank, settled=producer is not None)
@@ -105,6 +106,7 @@ class Storages:
 
     def save(self, tensor: Tensor, storage: Storage) -> Cell | None:
         """Note a tensor that autograd saves. Returns its cell if forward made it."""
+        self.bury()
         cell = self.cells.get(id(storage))
         if cell is None:
             self.count_outside(tensor, storage)
@@ -169,9 +171,9 @@ class Storages:
     def count_outside(self, tensor: Tensor, storage: Storage) -> None:
         """Count a tensor that forward did not make. A batch may be a slice of a whole data set."""
         if (key := id(storage)) not in self._weights and not self._keeper.counts(storage):
-            counted, nbytes = self._outside_bytes.get(key, 0), len(extent(tensor))
+            counted, nbytes = self._tape.outside.get(key, 0), len(extent(tensor))
             self._tape.outside_bytes += max(0, nbytes - counted)
-            self._outside_bytes[key] = max(nbytes, counted)
+            self._tape.outside[key] = max(nbytes, counted)
 
     def sweep(self) -> None:
         """Notice the watched storages that the model has let go of: holding one hides its death."""
@@ -191,6 +193,7 @@ class Storages:
 
     def close(self) -> list[Cell]:
         """Stop following, and return the cells that the model's caller can still reach."""
+        self.bury()
         escaped = []
         for cell in list(self.cells.values()):
             storage = cell.storage()
@@ -207,11 +210,12 @@ class Storages:
             table.clear()
         return escaped
 
-    def _died(self, key: int, _: object) -> None:
-        del self._watchers[key]
-        cell = self.cells.pop(key)
-        if cell.last_op is None:
-            cell.last_op = len(self._tape.ops) - 1
+    def bury(self) -> None:
+        """Call this before a lookup. Python code that ran at a death would swallow a Ctrl-C."""
+        while self._dead:
+            cell = self.cells.pop(self._watchers.pop(id(self._dead.pop()))[1])
+            if cell.last_op is None:
+                cell.last_op = len(self._tape.ops) - 1
 
     def _observe(self, cell: Cell, tensor: Tensor, storage: Storage) -> None:
         """Bring the cell's value up to date with whatever raw pointers may have done."""

@@ -114,6 +114,8 @@ class Tape:
     settings: Settings = field(default_factory=current_settings)
     outside_bytes: int = 0
     """Inputs and other tensors that forward uses but did not make, weights aside."""
+    outside: dict[int, int] = field(default_factory=dict)
+    """The same bytes by the ``id`` of each storage."""
 
     def add_value(self, contents: Contents) -> int:
         self.values.append(contents)

@@ -66,6 +66,16 @@ def extent(tensor: Tensor) -> range:
     return range(start, start + (1 + sum((n - 1) * step for n, step in steps)) * tensor.itemsize)
 
 
+def size_of(tensor: Tensor) -> int:
+    return 0 if torch.nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.itemsize
+
+
+def bytes_on(device: torch.device, items: Iterable[object]) -> int:
+    return sum(
+        size_of(item) for item in items if isinstance(item, Tensor) and item.device == device
+    )
+
+
 def arguments_tensors(arguments: Iterable[Any]) -> list[Tensor]:
     """The tensors among an operator's arguments or results, which nest at most one list deep."""
     found = []

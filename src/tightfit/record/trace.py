@@ -140,9 +140,10 @@ class Trace:
         new_bytes = known.new_bytes
         if cost.peak_bytes is not None:
             return max(0, cost.peak_bytes - new_bytes)
-        # Memory cannot be measured under the user's own profiler. A routine's operands have its
-        # chunk, and the weights that it may cast.
-        return max(2 * new_bytes, sum(cost.sizes[:-1]) if facts_of(known.func).routine else 0)
+        # Memory cannot be measured under the user's own profiler.
+        if facts_of(known.func).routine:  # Its chunk, and a half-precision cast of its inputs.
+            return max(2 * new_bytes, cost.sizes[-2] + sum(cost.sizes[:-2]) // 2)
+        return 2 * new_bytes
 
     def graph(self, accumulating: bool, pessimistic: bool = False) -> Graph:
         """The graph as measured so far, with no bases and no links."""

@@ -11,10 +11,9 @@ from .program import Program
 from .route import Route, Situation
 from .site import Site
 
-_SECOND_ORDER_COPIES = 10
-"""The temporaries of a node's own derivative, in its largest tensor. A norm's needs the most."""
 _SUMMING_COPIES = 4
-"""Afterwards: the input's gradients, and adding the waiting gradients to those that flow."""
+"""After a double backward's own nodes, in the largest activation: the input's gradients, and adding
+the waiting gradients to those that flow."""
 
 
 class Accounts:
@@ -63,9 +62,8 @@ class Accounts:
         )
 
     def allow_second_order(self, route: Route, building: bool) -> None:
-        sizes = (value.nbytes for value in route.trace.values if not value.fixed)
-        largest = max(route.choices.widest_bytes, *sizes, 0)
-        self.second_order_bytes = (_SECOND_ORDER_COPIES if building else _SUMMING_COPIES) * largest
+        summing = _SUMMING_COPIES * route.largest_bytes
+        self.second_order_bytes = route.second_order_bytes if building else summing
 
     def teach(self, route: Route, growth: float) -> None:
         """Tell the route what backward found, so that the next forward plans for it.
@@ -100,13 +98,13 @@ class Accounts:
             base += holdings.held_bytes
         return Situation(0, base, self.accumulating, 1.0, restart_at, holdings.offloaded())
 
-    def second_order_need(self, route: Route, graph_bytes: int) -> Need:
-        """The least that a double backward needs, if its graph takes ``graph_bytes``."""
+    def second_order_need(self, route: Route) -> Need:
+        """The least that a double backward needs. It may pass through several calls."""
         nbytes, place = route.least_backward
         nbytes += self.footprint.base_bytes(self._holdings.tape.outside_bytes, accumulating=True)
-        nbytes += self._holdings.held_bytes + self.second_order_bytes + graph_bytes
-        unheld = self._site.ledger.live_bytes - self._site.held_bytes()
-        return Need(nbytes + unheld, f"a double backward, near {place}")
+        nbytes += self._site.ledger.live_bytes + self.second_order_bytes
+        nbytes += sum(g.least_bytes() - g.held_bytes for g in self._site.pool.new_graphs)
+        return Need(nbytes, f"a double backward, near {place}")
 
     def need_outside_backward(self, route: Route, kept_outputs_bytes: int = 0) -> Need:
         """The least that forward and the optimizer's step need."""

@@ -25,7 +25,6 @@ class Arguments:
 
     @staticmethod
     def of(
-        entry: object,
         model: nn.Module,
         parameters: Sequence[Tensor],
         leaves: Sequence[object],
@@ -33,7 +32,6 @@ class Arguments:
         device: torch.device,
     ) -> "Arguments":
         kind = (
-            entry,
             tuple(kwargs),
             tuple(map(_kind, leaves)),
             bytes(module.training for module in model.modules()),

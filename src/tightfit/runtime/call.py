@@ -4,7 +4,6 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import NoReturn
 
 import torch
@@ -19,14 +18,14 @@ from ..record.tape import Cell, Save, Tape
 from ..record.weights import WeightSample
 from .accounts import Accounts
 from .footprint import Footprint, Weights
-from .handles import Handle, unpack
+from .handles import Handle
 from .holdings import Holdings, Served
 from .needs import Need
 from .new_graph import NewGraph
 from .program import Program
 from .route import Route, Situation
 from .site import Outcome, Site
-from .splitting import unsplit_bytes
+from .splitting import refusal
 
 
 class Call:
@@ -101,8 +100,7 @@ class Call:
         if storage is None:
             storage = self.rebuild(value, {}, lambda _: False)
         if self._building and self._new_graph and _torch.backward_id() == self._backward_id:
-            self._new_graph.serve(value, storage)
-            _torch.hook_running_node(partial(self._new_graph.pack, self), unpack)
+            self._new_graph.follow(self, value, storage)
         # A custom backward may write to its saved tensors through a raw pointer.
         if self.holdings.needs(value) and _torch.may_overwrite_saved(_torch.running_node()):
             storage = storage.clone()
@@ -119,18 +117,17 @@ class Call:
 
     def make_way(self) -> None:
         """Make the new graph, and then other calls, give up what the budget has no room for."""
-        assert self._new_graph is not None
         accounts, ledger = self.accounts, self.site.ledger
         base = accounts.footprint.base_bytes(self.tape.outside_bytes, accumulating=True)
         coming = self.route.least_backward.nbytes
         if self._building and self.program and self.holdings.intact:
             coming = self.program.backward_bytes[self._next_stage] - self.holdings.held_bytes
-        most = self._usable_bytes() - base - accounts.second_order_bytes - max(0, coming)
+        most = self._usable_bytes() - base - self.route.second_order_bytes - max(0, coming)
         most = 0 if self.site.limit.minimal else most
+        for graph in self.site.pool.new_graphs if ledger.live_bytes > most else ():
+            graph.shed(most)
         if ledger.live_bytes > most:
-            self._new_graph.shed(most)
-        if ledger.live_bytes > most:
-            self.site.give_up(sparing=self.holdings)
+            self.site.give_up(sparing=self.holdings if self._building else None)
 
     def reach(self, stage: int) -> None:
         """Run the plan up to the point where the stage's node can run."""
@@ -177,7 +174,7 @@ class Call:
             self._unserve()
             self._next_stage = 0
             holdings.give_up()
-        holdings.keeps_roots = _torch.retains_graph()
+        holdings.keeps_roots = _torch.retains_graph() or self._serves_new_graph()
         self._building, self._at_least = torch.is_grad_enabled(), False
         if self._new_graph:
             self._new_graph.forget_frontier()
@@ -197,6 +194,9 @@ class Call:
             self.program = self.route.keep_all(self.accounts.situation(None))
         if self._program_that_fits() and not self._building:
             self.undo = None
+
+    def _serves_new_graph(self) -> bool:
+        return self._new_graph is not None and self._new_graph.needs_forward
 
     def _usable_bytes(self) -> float:
         return self.site.limit.usable_bytes(len(self.tape.ops), self.route.measured)
@@ -244,9 +244,7 @@ class Call:
         undo, self.undo = self.undo, None
         if undo:
             undo()
-        room = need.nbytes - self.accounts.footprint.base_bytes(self.tape.outside_bytes, True)
-        nbytes = need.nbytes + unsplit_bytes(self.route.choices, room)
-        raise self.site.budget_error(need._replace(nbytes=nbytes), len(self.tape.ops))
+        raise refusal(self.site, self.route, self.accounts.footprint, need)
 
     def _check_second_order(self, graph: NewGraph) -> None:
         """Only now is it known what the second backward will need."""
@@ -256,7 +254,9 @@ class Call:
         route.extras.append(
             max(route.extras[-1], route.new_graph_fixed_bytes + accounts.second_order_bytes)
         )
-        need = accounts.second_order_need(route, graph.least_bytes())
+        if accounts.second_order_need(route).nbytes > self._usable_bytes():
+            self.site.give_up(all_roots=True)
+        need = accounts.second_order_need(route)
         need = max(need, accounts.need_outside_backward(route, accounts.outputs_bytes))
         if need.nbytes > self._usable_bytes():
             self._refuse(need)
@@ -283,7 +283,8 @@ class Call:
         self._unserve()
         holdings.give_up()
         holdings.probe = None
-        if not any(map(self._live_handles, range(len(holdings.handles)))):
+        wanted = any(map(self._live_handles, range(len(holdings.handles))))
+        if not (wanted or self._serves_new_graph()):
             holdings.retain(frozenset())
         self.stopwatch.mark()
         building, self._building = self._building, False

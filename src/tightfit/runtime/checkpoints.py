@@ -34,6 +34,7 @@ def _skips() -> bool:
 def skipping_checkpoints(notice: Callable[[], None]) -> Iterator[None]:
     """On this thread only. ``notice`` is called for each checkpoint that is skipped."""
     global _users
+    outer = _thread.notice
     with _lock:
         if not _restore:
             _restore.append(_torch.divert_checkpoints(_skips))
@@ -42,7 +43,7 @@ def skipping_checkpoints(notice: Callable[[], None]) -> Iterator[None]:
         _thread.notice = notice
         yield
     finally:
-        _thread.notice = None
+        _thread.notice = outer
         with _lock:
             _users -= 1
             if not _users:

@@ -5,6 +5,7 @@ import os
 import threading
 import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -36,8 +37,9 @@ class Controller:
         self.options = options
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.site: Site | None = None
-        self.atlas = Atlas()
-        self._has_told = False
+        self.atlases: defaultdict[object, Atlas] = defaultdict(Atlas)
+        """One for each way into the model."""
+        self.skips_checkpoints = False
 
     def prepare(self, model: nn.Module, device: torch.device) -> Site:
         """Set up for the device that the model is on now."""
@@ -48,7 +50,7 @@ class Controller:
                     f"tightfit runs on CPU and CUDA, but the model is on {device}. "
                     "Move it to one of those, or call tightfit.remove(model)."
                 )
-            self.atlas = Atlas()
+            self.atlases.clear()
             site = self.site = Site(self.options, device, model, self.optimizers)
         return site
 
@@ -62,10 +64,16 @@ class Controller:
         args: Any,
         kwargs: dict[str, Any],
         entry: object,
+        whole_step: bool = False,
     ) -> Any:
-        """Manage ``run``, a call with these arguments. ``entry`` tells the ways in apart."""
+        """Manage ``run``, a call with these arguments. ``entry`` tells the ways in apart.
+
+        A ``whole_step`` may call the model any number of times, whatever its arguments.
+        """
         # Inside another model's call, that model's budget is the one in force.
-        if not torch.is_grad_enabled() or not _torch.hooks_allowed() or vars(_thread).get("busy"):
+        if vars(_thread).get("busy") or not torch.is_grad_enabled():
+            return run()
+        if not _torch.hooks_allowed() or _torch.is_tracing():
             return run()
         weights, items = Weights(model), leaves((args, kwargs))
         inputs = [item for item in items if isinstance(item, Tensor)]
@@ -73,35 +81,45 @@ class Controller:
         if device is None or device.type == "meta":
             return run()
         site = self.prepare(model, device)
-        arguments = Arguments.of(entry, model, weights.parameters, items, kwargs, device)
+        arguments = Arguments.of(model, weights.parameters, items, kwargs, device)
+        atlas, restore = self.atlases[entry], _torch.thread_state()
         try:
             _thread.busy = True
             with skipping_checkpoints(self._tell_of_checkpoints):
-                return self._manage(site, model, weights, arguments, inputs, run)
+                return self._manage(site, atlas, model, weights, arguments, inputs, run, whole_step)
+        except BaseException:
+            _thread.busy = False
+            restore()
+            raise
         finally:
             _thread.busy = False
 
     def _manage(
         self,
         site: Site,
+        atlas: Atlas,
         model: nn.Module,
         weights: Weights,
         arguments: Arguments,
         inputs: list[Tensor],
         run: Callable[[], Any],
+        whole_step: bool,
     ) -> Any:
         share = site.pool.enter()
         footprint = site.footprint(weights)
         site.follow_free_memory(footprint)
-        routes = self.atlas.of_kind(arguments)
+        routes = atlas.of_kind(arguments)
         for route in routes:
             growth = arguments.growth_over(route.arguments)
             if _fits_twice(site, footprint, route, growth):
+                if whole_step:  # Each call inside it will be judged on its own.
+                    site.outcome, _thread.busy = Outcome(route, footprint), False
+                    return run()
                 return _run_unrecorded(site, run, Outcome(route, footprint), growth)
 
-        covering = self.atlas.covering(arguments, routes)
+        covering = atlas.covering(arguments, routes)
         advice = trial = None
-        if start := covering or self.atlas.nearest(arguments, routes):
+        if start := covering or atlas.nearest(arguments, routes):
             growth = arguments.ratios_over(start.arguments)[1]
             adviser = Adviser(site, footprint, share, start, growth, covering is not None)
             with site.tally.planning():
@@ -117,9 +135,9 @@ class Controller:
         if start and trial:
             start.family.successor = route.family
         if covering and forward_pass.advice and route is not covering:
-            self.atlas.note_departure(covering, route)
+            atlas.note_departure(covering, route)
         else:
-            self.atlas.use(route)
+            atlas.use(route)
         # Whether the caller keeps large by-products, such as logits, changes the minimum, and
         # shows only when backward begins. Otherwise there is no reason to wait.
         if route in routes or not route.trace.has_by_products:
@@ -128,8 +146,8 @@ class Controller:
         return output
 
     def _tell_of_checkpoints(self) -> None:
-        if not self._has_told:
-            self._has_told = True
+        if not self.skips_checkpoints:
+            self.skips_checkpoints = True
             warnings.warn(
                 "This model's own gradient checkpointing is on. tightfit skips it and recomputes "
                 "only what the budget needs, so nothing is recomputed twice. Turn it off to "

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..record.tensors import is_plain
-from .stepping import bytes_on, size_of, stepping_of
+from ..record.tensors import bytes_on, is_plain, size_of
+from .stepping import stepping_of
 
 _QUANTIZED_WEIGHT_BYTES = 2**16
 

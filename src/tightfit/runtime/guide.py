@@ -80,7 +80,7 @@ class Guide:
 
     def cost_of(self, node: BackwardNode) -> Cost | None:
         """A backward node's cost, scaled from its counterpart's."""
-        if not self._pairs:
+        if not (self._pairs and self._trace.origins):
             return None
         place = self._pairs[
             min(bisect_right(self._node_numbers, node.number), len(self._pairs) - 1)

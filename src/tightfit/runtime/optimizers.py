@@ -17,7 +17,7 @@ from .footprint import Weights
 from .needs import STEPPING_PLACE, Need
 from .route import Situation
 from .site import Site
-from .splitting import unsplit_bytes
+from .splitting import refusal
 from .stepping import is_known
 
 _watched: "weakref.WeakKeyDictionary[Controller, weakref.ref[nn.Module]]" = (
@@ -79,6 +79,5 @@ def _check_first_step(site: Site, model: nn.Module) -> None:
         backward = route.backward_need(Situation(0, base, accumulating, restart_at=0), site.links())
         forward = route.forward_need(bool(site.stores)).nbytes + base
         nbytes += footprint.trainable_bytes - footprint.gradient_bytes
-        nbytes = max(nbytes, backward.nbytes, forward)
-        nbytes += unsplit_bytes(route.choices, nbytes - footprint.base_bytes(outside, True))
-        raise site.budget_error(Need(nbytes, STEPPING_PLACE), ops)
+        need = Need(max(nbytes, backward.nbytes, forward), STEPPING_PLACE)
+        raise refusal(site, route, footprint, need)

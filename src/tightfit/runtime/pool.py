@@ -27,6 +27,17 @@ class Member(Protocol):
     optimizers: "weakref.WeakSet[Optimizer]"
 
 
+class BuiltGraph(Protocol):
+    """What a backward with ``create_graph=True`` has built."""
+
+    @property
+    def held_bytes(self) -> int: ...
+
+    def least_bytes(self) -> int: ...
+
+    def shed(self, most_live_bytes: float) -> None: ...
+
+
 class _Pools(threading.local):
     """Another thread's calls may be running, so they cannot be asked to give memory up."""
 
@@ -44,6 +55,7 @@ class Pool:
         self.ledger = Ledger()
         self.holdings: weakref.WeakSet[Holdings] = weakref.WeakSet()
         """Those of every call whose backward may still come."""
+        self.new_graphs: weakref.WeakSet[BuiltGraph] = weakref.WeakSet()
         self.latest_backward_id = -1
         self._waiting: weakref.WeakKeyDictionary[object, tuple[Route, float]] = (
             weakref.WeakKeyDictionary()
@@ -62,6 +74,7 @@ class Pool:
                 self._absorb(other)
         if not self._waiting:
             self._steps.append([])
+            self.ledger.audit()
         later = max(map(len, self._steps)) - 1
         return 1.0 if len(self._waiting) >= later else 1 / 2 / min(later, _MOST_SHARES)
 
@@ -87,6 +100,7 @@ class Pool:
         for member in other.members:
             member.pool = self
         self.holdings |= other.holdings
+        self.new_graphs |= other.new_graphs
         self.members |= other.members
         self._waiting.update(other._waiting)
         _pools.waiting.discard(other)

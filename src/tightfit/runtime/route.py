@@ -26,6 +26,8 @@ _SEARCHES = 3
 """After this many searches, a route's further plans are adjusted from its latest."""
 _USES_BEFORE_SEARCH = 50
 """A route with an inherited plan earns a search of its own by being used this often."""
+_SECOND_ORDER_COPIES = 10
+"""The temporaries of a node's own derivative, in its largest tensor. A norm's needs the most."""
 _WORTH_RESIZING = 1.3
 _MIN_SLACK = 0.01
 """With budget="min", a plan this much above the smallest one may be taken if it is faster."""
@@ -177,6 +179,15 @@ class Route:
         """What plain training holds between a call's forward and its last backward."""
         own = self.trace.saved_bytes + self.choices.spared_bytes + self.trace.outside_bytes
         return own + self.new_graph_bytes
+
+    @cached_property
+    def largest_bytes(self) -> int:
+        sizes = (value.nbytes for value in self.trace.values if not value.fixed)
+        return max(self.choices.widest_bytes, *sizes, 0)
+
+    @property
+    def second_order_bytes(self) -> int:
+        return _SECOND_ORDER_COPIES * self.largest_bytes
 
     @cached_property
     def least_backward(self) -> Need:

@@ -4,6 +4,7 @@ import math
 import os
 import time
 import weakref
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -111,7 +112,10 @@ class Site:
 
     def footprint(self, weights: Weights, own: Holdings | None = None) -> Footprint:
         """That of all the models in the pool. ``weights`` are this one's."""
-        waiting = sum(other.tape.outside_bytes for other in self.holdings if other is not own)
+        inputs: Counter[int] = Counter()
+        for holdings in self.holdings:
+            inputs |= Counter(holdings.tape.outside)
+        waiting = inputs.total() - (own.tape.outside_bytes if own else 0)
         members = list(self.pool.members)
         others = [model for m in members if m is not self and (model := m.model()) is not None]
         optimizers = {optimizer for member in members for optimizer in member.optimizers}
@@ -159,6 +163,10 @@ class Site:
                 "Raise the budget, pass fused=True to the optimizer so that it needs no "
                 "temporaries, choose one with less state, or train fewer weights."
             )
+        models = {member.model() for member in self.pool.members} - {None, self.model()}
+        if models:
+            names = ", ".join(sorted(type(model).__name__ for model in models))
+            remedy += f" It also covers the models that have shared a step with this: {names}."
         # A little more, so that a loss kept from the previous step does not tip it over.
         minimum = self.limit.budget_for(need.nbytes + need.nbytes // 1000 + 4096, ops)
         return BudgetError(self.limit.budget_bytes, minimum, need.place, remedy)

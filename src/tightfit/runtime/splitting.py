@@ -6,12 +6,15 @@ from collections.abc import Sequence
 
 from .. import _torch
 from .._torch import Storage
+from ..errors import BudgetError
 from ..graph import Extent, Source, Split, SplitChoices
 from ..record.origin import user_stack_level
 from ..units import format_bytes
 from .accounts import Accounts
-from .footprint import Weights
+from .footprint import Footprint, Weights
 from .holdings import Holdings
+from .needs import Need
+from .route import Route
 from .site import Site
 
 _SMALLEST_BYTES = 64 * 1024
@@ -29,14 +32,16 @@ _BLIND_SHARE = 0.25
 """The part of the room that a chunk takes while the rest of the model is still unknown."""
 
 
-def unsplit_bytes(choices: SplitChoices, room_bytes: int) -> int:
-    """What a first step with this much room may hold beyond one that split as in ``choices``.
+def refusal(site: Site, route: Route, footprint: Footprint, need: Need) -> BudgetError:
+    """The error for a need, with what a first step in that much room may hold beyond it.
 
-    It leaves more regions whole and takes larger chunks, so the search finds another plan.
+    Such a step leaves more regions whole and takes larger chunks, so the search finds another plan.
     """
+    room = need.nbytes - footprint.base_bytes(route.trace.outside_bytes, accumulating=True)
     # These bytes are room too, so they let still larger tensors stay whole.
-    largest_whole = max(0, room_bytes) // (_REGION_COPIES - _UNSPLIT_COPIES)
-    return _UNSPLIT_COPIES * min(choices.widest_bytes, largest_whole)
+    largest_whole = max(0, room) // (_REGION_COPIES - _UNSPLIT_COPIES)
+    nbytes = need.nbytes + _UNSPLIT_COPIES * min(route.choices.widest_bytes, largest_whole)
+    return site.budget_error(need._replace(nbytes=nbytes), len(route.trace.signatures))
 
 
 class Splitting:

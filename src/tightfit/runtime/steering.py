@@ -21,13 +21,12 @@ from ..record.measure import Cost, Probe, cost_of, operator_key, predicted_bytes
 from ..record.origin import Locator
 from ..record.storages import Storages
 from ..record.tape import Origin, TapeOp
-from ..record.tensors import arguments_tensors
+from ..record.tensors import arguments_tensors, size_of
 from ..record.trace import Signature, signature
 from .advice import Advice
 from .call import Call
 from .guide import Guide
 from .splitting import Splitting
-from .stepping import size_of
 
 _UNKNOWN_OP_COPIES = 3
 """An operator never run before is allowed this many times its inputs and results."""

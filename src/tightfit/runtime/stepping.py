@@ -1,13 +1,12 @@
 """What an optimizer holds between steps, and what it needs while it steps."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from ..record.tensors import leaves
+from ..record.tensors import bytes_on, leaves, size_of
 
 
 class _Copies(NamedTuple):
@@ -54,16 +53,6 @@ def innermost(optimizer: Optimizer) -> Optimizer:
 def is_known(optimizer: Optimizer) -> bool:
     """Whether its needs are known before it has stepped, and are not a guess."""
     return type(optimizer) in _COPIES
-
-
-def size_of(tensor: Tensor) -> int:
-    return 0 if nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.itemsize
-
-
-def bytes_on(device: torch.device, items: Iterable[object]) -> int:
-    return sum(
-        size_of(item) for item in items if isinstance(item, Tensor) and item.device == device
-    )
 
 
 def stepping_of(optimizer: Optimizer, device: torch.device) -> Stepping:

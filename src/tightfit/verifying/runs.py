@@ -1,11 +1,13 @@
 """Runs the step plainly, and then under the budget until it has run on a plan."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -40,7 +42,8 @@ class Verification:
 def verified(
     wrapper: BudgetedForward, controller: Controller, step: Callable[[Any], Any]
 ) -> Verification:
-    model, own = wrapper.model, wrapper.controller
+    model = wrapper.model
+    owns = {wrapper: None} | {other: other.controller for other in BudgetedForward.within(model)}
     snapshot = Snapshot(model)
 
     def run(under: Controller | None) -> Observed:
@@ -49,6 +52,8 @@ def verified(
         return _observe(model, step, snapshot)
 
     try:
+        for other in owns:
+            other.use(None)
         plain = run(None)
         if all(gradient is None for gradient in plain.gradients.values()):
             raise ValueError(
@@ -57,7 +62,7 @@ def verified(
             )
         for number in range(1, _RUNS + 1):
             ours = run(controller)
-            if controller.site is None or not controller.site.tally.calls:
+            if controller.site is None:
                 raise ValueError(
                     "step(model) did not train through the model that it was given, so there is "
                     "nothing to compare. Call that model, or its parts, with gradients on."
@@ -67,16 +72,19 @@ def verified(
                 if unsteady := first_difference(run(None), plain, tolerance):
                     raise VerificationError(
                         f"Two plain runs of the step disagree: {unsteady}. Give it the same batch "
-                        "each time, and call torch.use_deterministic_algorithms(True)."
+                        "each time, keep no state outside modules and optimizers, and on CUDA call "
+                        "torch.use_deterministic_algorithms(True)."
                     )
-                raise VerificationError(
-                    f"Run {number} under tightfit is not the plain run: {difference}."
-                )
+                message = f"Run {number} under tightfit is not the plain run: {difference}."
+                if controller.skips_checkpoints:
+                    message += " Only the plain run used the model's checkpointing. Turn that off."
+                raise VerificationError(message)
         assert controller.site is not None
         return Verification(tolerance, dict(controller.site.tally.calls))
     finally:
+        for other, own in owns.items():
+            other.use(own)
         snapshot.restore(gradients=True)
-        wrapper.use(own)
 
 
 def _tolerance(epsilon: float) -> float:
@@ -93,13 +101,26 @@ def _observe(model: nn.Module, step: Callable[[Any], Any], snapshot: Snapshot) -
                 gradients[key] = None if weight.grad is None else on_host(weight.grad.to_dense())
 
     def before_step(optimizer: Optimizer, *_: Any) -> None:
-        snapshot.add(optimizer)
-        take_gradients()
+        if threading.get_ident() == thread:
+            snapshot.add_optimizer(optimizer)
+            take_gradients()
 
-    with register_optimizer_step_pre_hook(before_step), torch.enable_grad():
+    def before_call(module: nn.Module, args: object) -> None:
+        if threading.get_ident() == thread:
+            snapshot.add_module(module)
+            snapshot.add_leaves(x for x in leaves(args) if type(x) is Tensor and x.is_leaf)
+
+    thread = threading.get_ident()
+    with (
+        register_optimizer_step_pre_hook(before_step),
+        register_module_forward_pre_hook(torch.compiler.disable(before_call)),
+        torch.enable_grad(),
+    ):
         result = step(model)
         take_gradients()
-        loss = getattr(result, "loss", result)
+        loss = (
+            result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
+        )
         trainable = isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1
         if trainable and all(gradient is None for gradient in gradients.values()):
             loss.backward()

@@ -2,12 +2,17 @@
 
 import copy
 import random
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+_DEPTH = 4
+_CONTAINERS = (dict, list, set, OrderedDict, defaultdict, Counter)
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -32,17 +37,30 @@ class Snapshot:
         self._tensors: dict[Tensor, tuple[Tensor, Tensor]] = {}
         self._generators: dict[torch.Generator, Tensor] = {}
         self._optimizers: set[Optimizer] = set()
-        self._gradients = {weight: weight.grad for weight in model.parameters()}
-        self._keep(list(self._gradients.values()), 1)
-        for module in model.modules():
-            self._keep(vars(module), 2)
+        self._modules: set[nn.Module] = set()
+        self._gradients: dict[Tensor, Tensor | None] = {}
+        self.add_module(model)
 
-    def add(self, optimizer: Optimizer) -> None:
-        """Call this before each of its steps. It may train other weights than the model's."""
+    def add_module(self, model: nn.Module) -> None:
+        """Call this before it runs. Its gradients are put aside until the last ``restore``."""
+        if model in self._modules:
+            return
+        for module in set(model.modules()) - self._modules:
+            self._modules.add(module)
+            self._keep(vars(module), _DEPTH)
+        self.add_leaves(model.parameters())
+
+    def add_leaves(self, tensors: Iterable[Tensor]) -> None:
+        for weight in tensors:
+            if (weight.requires_grad or weight.grad is not None) and weight not in self._gradients:
+                self._gradients[weight], weight.grad = weight.grad, None
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        """Call this before it steps. It may train other weights than the model's."""
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
-            self._keep(optimizer.state, 2)
-            self._keep(optimizer.param_groups, 3)
+            self._keep(optimizer.state, _DEPTH)
+            self._keep(optimizer.param_groups, _DEPTH)
 
     def restore(self, gradients: bool) -> None:
         for container, contents in self._containers:
@@ -72,6 +90,7 @@ class Snapshot:
         elif isinstance(item, torch.Generator):
             self._generators[item] = item.get_state()
         elif isinstance(item, dict | list | set) and depth:
-            self._containers.append((item, copy.copy(item)))
+            if type(item) in _CONTAINERS:  # Subclasses may refuse to be changed.
+                self._containers.append((item, copy.copy(item)))
             for part in item.values() if isinstance(item, dict) else item:
                 self._keep(part, depth - 1)
