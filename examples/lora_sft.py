@@ -12,7 +12,7 @@ from texts import passages
 import tightfit
 
 MODEL = "distilbert/distilgpt2"
-BUDGET = "1100MiB"
+BUDGET = "1600MiB"
 
 
 def build():

@@ -66,7 +66,7 @@ def wasserstein(model):
 def least(model, step, **options):
     """The first refusal is for the first forward, which knows nothing of what follows."""
     budget = 1
-    for _ in range(4):
+    for _ in range(5):
         try:
             step(tightfit.apply(copy.deepcopy(model), budget, split=False, **options))
         except tightfit.BudgetError as error:
@@ -139,3 +139,24 @@ def test_a_graph_that_another_thread_builds_as_on_cuda(offload):
 
     model = stack(nn.Tanh(), Cumulative(), depth=4)
     assert_same_training(model, step, budget="min", offload=offload)
+
+
+def laplacian(model):
+    x = batch(ROWS).requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    (curvature,) = torch.autograd.grad(slope[:, 0].sum(), x, create_graph=True)
+    curvature.square().mean().backward()
+
+
+def through_parts(model):
+    x = batch(ROWS).requires_grad_()
+    (slope,) = torch.autograd.grad(model[1](model[0](x)).sum(), x, create_graph=True)
+    slope.square().mean().backward()
+
+
+@pytest.mark.parametrize("step", [laplacian, through_parts])
+def test_other_derivatives_are_within_budget(step):
+    model = nn.Sequential(stack(nn.SiLU(), depth=4)[:-1], stack(nn.SiLU(), depth=4))
+    budget = least(model, step)
+    assert_same_training(model, step, budget=budget).zero_grad()
+    assert allocator_peak(model, step) <= budget

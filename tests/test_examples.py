@@ -15,7 +15,7 @@ import transformers as hf
 
 import tightfit
 from benchmarks.workflows import NAMES, example
-from helpers import allocator_peak, assert_agree
+from helpers import Net, allocator_peak, assert_agree, batch
 from tightfit.lightning import BudgetCallback
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False}
@@ -146,3 +146,24 @@ def test_mixture_of_experts():
 def test_gradient_penalty():
     script = example("gradient_penalty")
     compare(lambda model, budget: script.train(model, budget, 3, 24), script.build(16), 0.6, 0)
+
+
+def test_a_lightning_step_that_begins_to_do_more_stays_within_budget():
+    class Growing(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Net(depth=6)
+
+        def training_step(self, rows, number):
+            return sum(self.net(rows) for _ in range(1 if number < 3 else 8))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    def fit(model):
+        options = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu", **QUIET}
+        trainer = lightning.Trainer(max_epochs=1, callbacks=[BudgetCallback(budget)], **options)
+        trainer.fit(model, torch.utils.data.DataLoader([batch()] * 5, batch_size=None))
+
+    budget = 4 * allocator_peak(Net(depth=6))
+    assert allocator_peak(Growing(), fit) <= budget

@@ -8,6 +8,7 @@ import threading
 import warnings
 import weakref
 
+import accelerate
 import pytest
 import torch
 import torch.utils.checkpoint
@@ -29,6 +30,7 @@ from helpers import (
 )
 from tightfit.runtime import limits, site
 from tightfit.runtime.stepping import stepping_of
+from tightfit.split import Splitter
 
 ROWS = 2048
 
@@ -295,3 +297,49 @@ def test_an_input_that_many_calls_share_counts_once():
     tightfit.apply(model, 4 * memory.nbytes)
     sum(model(memory) for _ in range(10)).backward()
     assert model.bias.grad.item() == pytest.approx(10)
+
+
+def test_a_copy_made_after_accelerate_has_wrapped_forward_runs_its_own_weights():
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    model = accelerator.prepare(tightfit.apply(Net(), "min"))
+    accelerate.state.AcceleratorState._reset_state(True)
+    twin = copy.deepcopy(model)
+    one_step(twin)
+    assert all(weight.grad is None for weight in model.parameters())
+    assert tightfit.report(twin).mode == "cautious"
+
+
+@pytest.mark.parametrize("method", ["__enter__", "__exit__"])
+def test_an_interrupt_while_modes_go_on_or_off_leaves_none_on(method, monkeypatch):
+    def interrupted(self, *_):
+        if method == "__enter__":
+            original(self)
+        raise KeyboardInterrupt
+
+    model, original = tightfit.apply(Net(), "min"), getattr(Splitter, method)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Splitter, method, interrupted)
+        one_step(model)
+    assert not torch._C._len_torch_function_stack()
+    assert_same_training(tightfit.remove(model), budget="min")
+
+
+def test_a_custom_backward_that_works_in_tiles_is_within_the_first_steps_minimum():
+    class Tiled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, hidden):
+            ctx.save_for_backward(hidden)
+            return hidden.repeat(1, 16).sin().sum(1)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            tile = ctx.saved_tensors[0].repeat(1, 16)
+            return (tile.cos() * gradient[:, None]).view(len(tile), 16, -1).sum(1)
+
+    def step(model):
+        model(batch(ROWS)).backward()
+
+    model = Net(lambda _, h: h + Tiled.apply(h)[:, None], depth=1)
+    budget = minimum_bytes(model, step)
+    assert allocator_peak(tightfit.apply(model, budget), step) <= budget

@@ -16,6 +16,9 @@ from .tape import Save
 _LOSS_COPIES = 3
 """A loss computed outside the model gets room for this many copies of the largest output:
 what cross-entropy needs, with its log-probabilities and two gradients."""
+_SPARE_LOSS_SHARE = 0.1
+"""A hand-written squared error needs up to twice that, which it gets within this share of
+the activations."""
 
 
 class Edge(NamedTuple):
@@ -37,6 +40,8 @@ class BackwardNode:
     custom: bool = False
     allocated_bytes: int | None = None
     """What it allocates at most, if it is one of our own and says so."""
+    working_bytes: int = 0
+    """The most that a custom Function's forward held of what it made."""
     saves: list[Save] = field(default_factory=list)
     uses: tuple[int, ...] = ()
     sizes: tuple[int, ...] = ()
@@ -87,9 +92,12 @@ def read_backward(
         if output.grad_fn not in walk.numbers:
             others.append(output)
             walk.visit([output.grad_fn])
+    saved = {id(save.cell): save.cell.nbytes for save in saves}
+    spare_bytes = round(_SPARE_LOSS_SHARE * sum(saved.values()))
     for output in (*scalars, *others):
         seeds.append(walk.edge(output.grad_fn, output.output_nr))
-        loss_bytes = max(loss_bytes, _LOSS_COPIES * seeds[-1].nbytes)
+        nbytes = _LOSS_COPIES * seeds[-1].nbytes
+        loss_bytes = max(loss_bytes, nbytes + min(nbytes, spare_bytes))
 
     nodes = walk.nodes
     reached = sorted(nodes)

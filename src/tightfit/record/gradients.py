@@ -21,6 +21,8 @@ _PASSES_ON = _RESHAPES | _RESTRIDES | names("Add Alias Clone Expand Squeeze Unsq
 
 # Temporaries beside a node's results, as multiples of the largest tensor that it touches.
 _DEFAULT_TEMPORARIES = 3
+_WORKING_COPIES = 1.7
+"""A custom Function that works in tiles makes each again in backward, and then its gradient."""
 _MATMULS = names("Addmm Bmm Mm")
 _NEEDS_CONTIGUOUS = names("Embedding LogSoftmax NativeLayerNorm SafeSoftmax Softmax")
 _NO_TEMPORARIES = names("""
@@ -155,4 +157,5 @@ def _estimate(node: BackwardNode, kind: str, values: Sequence[Value], strided: b
             incoming + sum(sizes) + 2 * max(sum(sizes), *(values[v].nbytes for v in node.uses), 0)
         )
     largest = max([*node.incoming_bytes, *sizes, *(values[v].nbytes for v in node.uses)], default=0)
-    return sum(sizes) + _TEMPORARIES.get(kind, _DEFAULT_TEMPORARIES) * largest
+    temporaries = _TEMPORARIES.get(kind, _DEFAULT_TEMPORARIES) * largest
+    return sum(sizes) + max(temporaries, round(_WORKING_COPIES * node.working_bytes))

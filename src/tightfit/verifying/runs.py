@@ -118,7 +118,7 @@ def _observe(model: nn.Module, step: Callable[[Any], Any], snapshot: Snapshot) -
     ):
         result = step(model)
         take_gradients()
-        loss = (
+        loss: Any = (
             result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
         )
         trainable = isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1
