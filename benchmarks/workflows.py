@@ -15,7 +15,7 @@ from . import meter, peers
 EXAMPLES = Path(__file__).parents[1] / "examples"
 NAMES = [path.stem for path in sorted(EXAMPLES.glob("*.py")) if "def train(" in path.read_text()]
 PLAIN, BY_HAND = "plain", "by hand"
-_SHORT = {"unet_lightning": {"sides": (224,)}}
+_SHORT = {"unet_lightning": {"sides": (192,)}}
 _OWN_CHECKPOINTING = {"lora_sft": {"activation_checkpointing": False}}
 """What switches it off in the plain form, where a trainer has it on by default."""
 
@@ -77,12 +77,12 @@ def peaks(name, forms):
 
 
 def seconds(name, forms):
-    """For each form, the time from the first forward to the last optimizer step."""
+    """For each form, the time from the end of the second optimizer step to that of the last."""
     meter.caching_allocator()
     _warm_up(name)
     marks, found = [], []
     for form in forms:
         marks.clear()
         _train(name, form, *[lambda *_: marks.append(time.perf_counter())] * 2)
-        found.append(marks[-1] - marks[0])
+        found.append(marks[-1] - marks[2])
     return found

@@ -11,7 +11,7 @@ from texts import passages
 import tightfit
 
 MODEL = "distilbert/distilgpt2"
-BUDGET = "700MiB"
+BUDGET = "600MiB"
 SAMPLED = 4
 
 
@@ -26,7 +26,7 @@ def log_probability(model, ids):
     return logits.log_softmax(-1).gather(-1, ids[:, 1:, None]).sum((1, 2))
 
 
-def train(model, budget, steps=8, most_tokens=192):
+def train(model, budget, steps=6, most_tokens=96):
     if budget:
         tightfit.apply(model, budget)  # The only new line.
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import tightfit
 
-BUDGET = "700MiB"
+BUDGET = "400MiB"
 
 
 class Block(nn.Sequential):
@@ -26,7 +26,7 @@ def build(width=32, depth=8):
     return nn.Sequential(nn.Conv2d(3, width, 3, padding=1), *blocks, *pooled)
 
 
-def train(critic, budget, steps=8, side=64):
+def train(critic, budget, steps=6, side=48):
     optimizer = torch.optim.Adam(critic.parameters(), 1e-4, betas=(0.0, 0.9))
     if budget:
         tightfit.apply(critic, budget, optimizer=optimizer)  # The only new line.

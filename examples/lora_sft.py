@@ -12,14 +12,14 @@ from texts import passages
 import tightfit
 
 MODEL = "distilbert/distilgpt2"
-BUDGET = "1600MiB"
+BUDGET = "1200MiB"
 
 
 def build():
     return hf.AutoModelForCausalLM.from_pretrained(MODEL)
 
 
-def train(model, budget, steps=8, most_words=200, **options):
+def train(model, budget, steps=6, most_words=100, **options):
     if budget:
         tightfit.apply(model, budget)  # The only new line.
 

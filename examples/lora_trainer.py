@@ -24,7 +24,7 @@ def accuracy(evaluation):
     return {"accuracy": (predicted == labels)[labels != -100].mean()}
 
 
-def train(model, budget, steps=8, most_words=200, resume=None, **options):
+def train(model, budget, steps=6, most_words=100, resume=None, **options):
     if budget:
         tightfit.apply(model, budget)  # The only new line. It may also come before the adapters.
 

@@ -7,7 +7,7 @@ from texts import passages
 
 import tightfit
 
-BUDGET = "400MiB"
+BUDGET = "380MiB"
 
 
 def build(width=256, layers=4):
@@ -27,7 +27,7 @@ def build(width=256, layers=4):
     return hf.MixtralForCausalLM(config)
 
 
-def train(model, budget, steps=20, length=512):
+def train(model, budget, steps=8, length=384):
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4)
     if budget:
         tightfit.apply(model, budget, optimizer=optimizer)  # The only new line.

@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import tightfit
 from tightfit.lightning import BudgetCallback
 
-BUDGET = "1GiB"
+BUDGET = "850MiB"
 
 
 class Decoder(nn.Module):
@@ -78,7 +78,7 @@ def batches(sides):
         yield images, (images.mean(1, keepdim=True) > 0).float()
 
 
-def train(model, budget, sides=(160, 192, 128, 224) * 2, **options):
+def train(model, budget, sides=(160, 192, 128, 176), **options):
     callbacks = [BudgetCallback(budget)] if budget else []  # The only new line.
 
     trainer = lightning.Trainer(
