@@ -4,6 +4,8 @@ import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
+from tightfit import BudgetError
+
 from . import runs, trials
 from . import workflows as scripts
 from .peers import HAND_TUNED, PEERS
@@ -172,11 +174,16 @@ def workflows(options):
         forms = [scripts.PLAIN, scripts.BY_HAND]
         peaks = isolated(scripts.peaks, name, forms)
         budgets = [peaks[1], scripts.example(name).BUDGET]
-        peaks += isolated(scripts.peaks, name, budgets)
+        try:
+            peaks += isolated(scripts.peaks, name, budgets)
+            refusal = []
+        except BudgetError as error:
+            budgets, refusal = budgets[1:], [f"needs {error.minimum_bytes / MIB:.0f}"]
+            peaks += isolated(scripts.peaks, name, budgets)
         plain, *others = isolated(scripts.seconds, name, forms + budgets)
         pairs = zip(peaks[1:], others, strict=True)
-        cells = [f"{peak / MIB:.0f}, {seconds / plain:.2f}" for peak, seconds in pairs]
-        row(name, f"{peaks[0] / MIB:.0f}, {plain:.0f} s", *cells[:2], budgets[1], cells[2])
+        *cells, last = [f"{peak / MIB:.0f}, {seconds / plain:.2f}" for peak, seconds in pairs]
+        row(name, f"{peaks[0] / MIB:.0f}, {plain:.0f} s", *cells, *refusal, budgets[-1], last)
 
 
 def main():

@@ -15,7 +15,7 @@ from . import meter, peers
 EXAMPLES = Path(__file__).parents[1] / "examples"
 NAMES = [path.stem for path in sorted(EXAMPLES.glob("*.py")) if "def train(" in path.read_text()]
 PLAIN, BY_HAND = "plain", "by hand"
-_SHORT = {"unet_lightning": {"sides": (192,)}}
+_SHORT = {"unet_lightning": {"sides": (192,), "epochs": 2}}
 _OWN_CHECKPOINTING = {"lora_sft": {"activation_checkpointing": False}}
 """What switches it off in the plain form, where a trainer has it on by default."""
 

@@ -12,7 +12,7 @@ from texts import passages
 import tightfit
 
 MODEL = "distilbert/distilgpt2"
-BUDGET = "1200MiB"
+BUDGET = "1500MiB"
 
 
 def build():

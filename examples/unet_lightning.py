@@ -48,7 +48,7 @@ class Segmenter(lightning.LightningModule):
         self.average = AveragedModel(self.decoder, multi_avg_fn=get_ema_multi_avg_fn(0.9))
 
     def on_train_epoch_start(self):
-        self.backbone.requires_grad_(self.current_epoch > 0)
+        self.backbone.requires_grad_(self.current_epoch >= self.trainer.max_epochs // 2)
 
     def training_step(self, batch, batch_index):
         images, masks = batch
@@ -78,11 +78,11 @@ def batches(sides):
         yield images, (images.mean(1, keepdim=True) > 0).float()
 
 
-def train(model, budget, sides=(160, 192, 128, 176), **options):
+def train(model, budget, sides=(160, 192, 128, 176), epochs=4, **options):
     callbacks = [BudgetCallback(budget)] if budget else []  # The only new line.
 
     trainer = lightning.Trainer(
-        max_epochs=2,
+        max_epochs=epochs,
         devices=1,
         callbacks=callbacks,
         logger=False,

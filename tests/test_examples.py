@@ -104,7 +104,7 @@ def segmenter():
 
 def test_unet_lightning():
     def train(model, budget):
-        return example("unet_lightning").train(model, budget, (64, 56, 48, 64), **QUIET)
+        return example("unet_lightning").train(model, budget, (64, 56, 48, 64), 2, **QUIET)
 
     model = segmenter()
     budget, losses, plain = compare(train, model, 0.9, tolerance=0)
@@ -128,7 +128,7 @@ def test_lightning_with_manual_optimization():
     for automatic, budget in ((True, None), (False, "min")):
         model = Manual(segmenter().backbone)
         model.automatic_optimization = automatic
-        results.append(example("unet_lightning").train(model, budget, (32, 32), **QUIET))
+        results.append(example("unet_lightning").train(model, budget, (32, 32), 2, **QUIET))
     assert results[0] == results[1] and tightfit.report(model).calls_by_mode["planned"]
 
 
