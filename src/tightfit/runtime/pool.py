@@ -4,6 +4,7 @@ Models come to share a pool when one is called while another's graph waits for i
 generator's does for a discriminator. Models that never meet stay out of each other's budgets.
 """
 
+import gc
 import threading
 import weakref
 from collections import deque
@@ -71,7 +72,9 @@ class Pool:
         """
         for other in list(_pools.waiting):
             if other is not self and other.device == self.device and other._waiting:
-                self._absorb(other)
+                gc.collect()  # A graph that only a cycle keeps alive is no part of this step.
+                if other._waiting:
+                    self._absorb(other)
         if not self._waiting:
             self._steps.append([])
             self.ledger.audit()
