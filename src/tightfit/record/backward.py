@@ -92,8 +92,8 @@ def read_backward(
         if output.grad_fn not in walk.numbers:
             others.append(output)
             walk.visit([output.grad_fn])
-    saved = {id(save.cell): save.cell.nbytes for save in saves}
-    spare_bytes = round(_SPARE_LOSS_SHARE * sum(saved.values()))
+    cell_bytes = {id(save.cell): save.cell.nbytes for save in saves}
+    spare_bytes = round(_SPARE_LOSS_SHARE * sum(cell_bytes.values()))
     for output in (*scalars, *others):
         seeds.append(walk.edge(output.grad_fn, output.output_nr))
         nbytes = _LOSS_COPIES * seeds[-1].nbytes
