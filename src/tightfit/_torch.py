@@ -133,6 +133,13 @@ def has_storage(tensor: torch.Tensor) -> bool:
     return _C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
+def wrapped_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors inside a wrapper subclass that names them. Nothing for any other tensor."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    parts = (getattr(tensor, name) for name in flatten()[0]) if flatten else ()
+    return [part for part in parts if isinstance(part, torch.Tensor)]
+
+
 def disarm(storage: Storage) -> None:
     storage.data_ptr()
 

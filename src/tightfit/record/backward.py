@@ -110,6 +110,8 @@ def read_backward(
             wrappers = [n for n in reached[at : at + 2] if nodes[n].name.endswith("CopySlices")]
             if wrappers and wrappers[0] - number <= 3:
                 number = wrappers[0]
+            elif save.custom and at and nodes[reached[at - 1]].custom:
+                number = reached[at - 1]
             else:
                 nodes[number] = BackwardNode("side branch", number, (save.cell.nbytes,), [])
         nodes[number].saves.append(save)

@@ -54,10 +54,11 @@ class Recorder(_torch.DispatchMode):
             if storage is None or (cell := self.storages.save(tensor, storage)) is None:
                 return None
             watch = watch_of(tensor)
-        number = _torch.sequence_number()
+        number, ops = _torch.sequence_number(), self.tape.ops
+        custom = 0 <= self.storages.last_custom_op == len(ops) - 1 and ops[-1].node_number == number
         number = self._routine_numbers.start if number == self._routine_numbers.stop else number
         number -= self._just_cloned(number)
-        return Save(cell, View.of(tensor), number - 1, watch, _torch.version(tensor))
+        return Save(cell, View.of(tensor), number - 1, watch, _torch.version(tensor), custom)
 
     def _just_cloned(self, number: int) -> bool:
         """The node of ``x *= y`` clones ``x`` before it saves, and the clone takes a number too."""
@@ -90,16 +91,19 @@ class Recorder(_torch.DispatchMode):
         storages = self.storages
         storages.bury()
         tensors = arguments_tensors([*args, *kwargs.values()] if kwargs else args)
+        custom = not (facts.routine or _torch.outside_custom_forward())
+        if custom and not all(map(is_plain, tensors)) and all(map(self._is_transparent, tensors)):
+            return NotImplemented  # The subclass runs it, and we see the operators that it takes.
         inputs = [(tensor, self.storage_of(tensor)) for tensor in tensors]
         written = self._written(facts, args, kwargs) if facts.writes else []
         op = TapeOp(func, _torch.sequence_number())
         op.dynamic = facts.dynamic and is_dynamic(facts, tensors)
         # Nothing orders our replays and transfers with work on another stream.
         elsewhere = facts.asynchronous or _torch.current_stream_id(self._device) != self._stream
-        # A custom Function may pass anything that it makes to a kernel that we cannot see.
-        if custom := not (facts.routine or _torch.outside_custom_forward()):
+        replayable = facts.replayable and not elsewhere
+        if custom:
             storages.last_custom_op = len(self.tape.ops)
-        replayable = facts.replayable and not (custom or elsewhere)
+            replayable &= storages.may_replay_in_custom(inputs)
         replayable = replayable and self._can_replay(facts, inputs, args)
         if replayable:
             self._capture(op, facts, args, kwargs)
@@ -126,6 +130,13 @@ class Recorder(_torch.DispatchMode):
         self._director.recorded(op)
         self.tape.latest.clear()
         return result
+
+    def _is_transparent(self, tensor: Tensor) -> bool:
+        """Whether it is plain, or only wraps tensors that this forward made, as float8's does."""
+        if is_plain(tensor):
+            return True
+        parts = [self.storage_of(part) for part in _torch.wrapped_tensors(tensor)]
+        return bool(parts) and all(id(storage) in self.storages.cells for storage in parts)
 
     def _expose(self, tensors: list[Tensor]) -> None:
         for storage in map(self.storage_of, tensors):

@@ -11,7 +11,7 @@ Replays read a copy of the last kind, and of every root, so no later write can r
 """
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
 import torch
@@ -20,7 +20,7 @@ from torch import Tensor
 from .. import _torch
 from .._torch import Storage
 from .tape import Cell, Contents, Input, Tape
-from .tensors import View, as_bytes, extent
+from .tensors import View, as_bytes, extent, is_weight
 
 _ALWAYS_COPY_BYTES = 64 * 1024
 _ALIGNMENT_BYTES = 256  # Kernels choose their code by alignment, and it changes their rounding.
@@ -119,6 +119,27 @@ class Storages:
         self._announce(cell, storage)
         return cell
 
+    def may_replay_in_custom(self, inputs: Iterable[tuple[Tensor, Storage | None]]) -> bool:
+        """Whether an operator in a custom Function's forward may be replayed from these inputs.
+
+        Not if a kernel has their pointers. Nor if that would hold on to a large temporary, such as
+        a dequantised weight, which the Function exists to be rid of.
+        """
+        possible = True
+        for tensor, storage in inputs:
+            if storage is None:
+                continue
+            if (cell := self.cells.get(id(storage))) is None:
+                lasting = self._weights.get(id(storage)) is not None
+            else:
+                cell.pointed_at |= not _torch.is_armed(tensor)
+                possible &= not cell.pointed_at
+                contents = self._tape.values[cell.value]
+                lasting = contents.producer is not None or contents.copied
+            lasting = lasting or tensor.requires_grad or is_weight(tensor)
+            possible &= lasting or storage.nbytes() <= _ALWAYS_COPY_BYTES
+        return possible
+
     def watch(self, storage: Storage) -> None:
         """Have sweeps look at a storage that we may hold."""
         cell = self.cells.get(id(storage))
@@ -200,6 +221,8 @@ class Storages:
             if storage is None or not _torch.has_tensors(storage):
                 if cell.last_op is None:
                     cell.last_op = len(self._tape.ops) - 1
+                if storage is not None and not cell.saved and cell.armed_at <= self.last_custom_op:
+                    self._check_scratch(cell, storage)
                 continue
             if cell.saved:
                 self._observe(cell, as_bytes(storage), storage)
@@ -228,6 +251,12 @@ class Storages:
             self.expose(cell, storage)
         else:
             self._tape.values[self.written(cell, tensor, storage, None)].settled = True
+
+    def _check_scratch(self, cell: Cell, storage: Storage) -> None:
+        """We hold a result that a custom Function's kernel may have used as scratch space."""
+        data = as_bytes(storage)
+        if self._tape.values[cell.value].producer is not None and not _torch.is_armed(data):
+            self.written(cell, data, storage, None)
 
     def _arm(self, cell: Cell, tensor: Tensor) -> None:
         if cell.exposed:

@@ -50,6 +50,8 @@ class Cell:
     armed_at: int = -1
     saved: bool = False
     watched: bool = False
+    pointed_at: bool = False
+    """A custom Function has taken its pointer, and may use that again between its operators."""
     exposed: bool = False
     """Code that we cannot see may use it at any time, so it is neither dropped nor moved."""
     pinned: Storage | None = None
@@ -100,6 +102,8 @@ class Save:
     watch: Tensor
     """An empty tensor that shares the saved tensor's count of writes."""
     version: int
+    custom: bool = False
+    """A custom Function saved it. One that it called may have taken the latest node number."""
 
 
 @dataclass

@@ -57,6 +57,11 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def is_weight(tensor: Tensor) -> bool:
+    """Whether it is a parameter or a view of one."""
+    return isinstance(_torch.base_of(tensor), torch.nn.Parameter)
+
+
 def extent(tensor: Tensor) -> range:
     """The bytes of its storage that a plain tensor reaches, from its first to its last."""
     start = int(tensor.storage_offset()) * tensor.itemsize

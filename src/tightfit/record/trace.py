@@ -105,9 +105,10 @@ class Trace:
         self.stage_of_save = [stage_of.get(id(save)) for save in saves]
         self.stage_of_node = {node.number: stage for stage, node in enumerate(staged)}
         for node in backward.nodes:
+            last = max([node.number, *(save.node_number for save in node.saves)])
             node.saves = []
             if node.custom:  # Its forward's operators all come after its own number.
-                first, end = (bisect_right(self._node_numbers, node.number + n) for n in (0, 1))
+                first, end = (bisect_right(self._node_numbers, n) for n in (node.number, last + 1))
                 before = live_bytes[first] - tape.ops[first].new_bytes if first < end else 0
                 node.working_bytes = max(live_bytes[first:end], default=0) - before
 
