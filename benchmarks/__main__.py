@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from tightfit import BudgetError
 
-from . import runs, trials
+from . import manual, runs, trials
 from . import workflows as scripts
 from .peers import HAND_TUNED, PEERS
 from .workloads import WORKLOADS
@@ -186,9 +186,42 @@ def workflows(options):
         row(name, f"{peaks[0] / MIB:.0f}, {plain:.0f} s", *cells, *refusal, budgets[-1], last)
 
 
+def checkpoint(options):
+    """``tightfit.checkpoint`` around every block, beside torch's."""
+    header("workload", "policy", "torch: MiB, time", "tightfit")
+    for workload in options.workloads:
+        peaks = isolated(manual.checkpoint_peaks, workload, options.device)
+        ratios = isolated(manual.checkpoint_ratios, workload, options.device, options.rounds)
+        for selective in (False, True):
+            keys = [(ours, selective) for ours in (False, True)]
+            cells = (f"{peaks[key] / MIB:.1f}, {ratios[key]:.2f}" for key in keys)
+            row(workload, "selective" if selective else "none", *cells)
+
+
+def offload(options):
+    """``tightfit.offload`` around every block, beside blocking copies of the same tensors."""
+    titles = "transfers / compute", "blocking", "tightfit", "hidden", "MiB"
+    header("workload", "level", "plain MiB", *titles)
+    for workload in options.workloads:
+        setting = workload, options.device
+        peaks = isolated(manual.offload_peaks, *setting)
+        times = isolated(manual.offload_times, *setting, options.rounds, options.threads)
+        for level, (transfers, blocking, ours) in times.items():
+            cells = (f"{ratio:.2f}" for ratio in (transfers, blocking, ours))
+            hidden = f"{(blocking - ours) / (blocking - 1):.0%}"
+            row(
+                workload,
+                level,
+                f"{peaks[None] / MIB:.0f}",
+                *cells,
+                hidden,
+                f"{peaks[level] / MIB:.0f}",
+            )
+
+
 def main():
     steps, whole_runs = (
-        (compare, smallest, longest, sweep, planning),
+        (compare, smallest, longest, sweep, planning, checkpoint, offload),
         (lengths, experts, soak, workflows),
     )
     tables = {table.__name__: table for table in (*steps, *whole_runs)}
@@ -197,7 +230,8 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=_FIXED_WORKLOADS)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--rounds", type=int, default=7, help="timed rounds in compare")
+    parser.add_argument("--rounds", type=int, default=7, help="timed rounds of each step")
+    parser.add_argument("--threads", type=int, help="compute threads in offload")
     parser.add_argument("--mib", type=int, default=384, help="the budget in longest")
     parser.add_argument("--multiples", nargs="+", type=int, default=[2], help="what longest tries")
     parser.add_argument("--steps", type=int, help="in lengths, experts and soak")

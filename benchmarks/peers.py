@@ -27,15 +27,21 @@ def eager(model, batch):
     return lambda: model(**batch).loss.backward()
 
 
-def checkpoint_blocks(model, share=1.0, selective=False):
+def blocks_of(model):
     named = [m for m in model.modules() if type(m).__name__.endswith(_BLOCKS)]
     inner = {part for block in named for child in block.children() for part in child.modules()}
-    blocks = [block for block in named if block not in inner]
-    options = {"use_reentrant": False}
-    if selective:
-        options["context_fn"] = partial(create_selective_checkpoint_contexts, _SELECTIVE_SAVES)
+    return [block for block in named if block not in inner]
+
+
+def selective_options(selective):
+    context_fn = partial(create_selective_checkpoint_contexts, _SELECTIVE_SAVES)
+    return {"context_fn": context_fn} if selective else {}
+
+
+def checkpoint_blocks(model, share=1.0, selective=False):
+    blocks, options = blocks_of(model), selective_options(selective)
     for block in blocks[: round(share * len(blocks))]:
-        block.forward = partial(checkpoint, block.forward, **options)
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
 
 
 def checkpointed(model, batch, share=1.0, selective=False, chunk_loss=True):

@@ -73,7 +73,7 @@ class Subject:
         raise AssertionError("a budget of one byte was accepted")
 
 
-def _warm_peak(subject):
+def warm_peak(subject):
     subject.peak_bytes()
     return subject.peak_bytes()
 
@@ -82,10 +82,10 @@ def peer_peaks(workload, device, names):
     """The peak of eager and of each peer, and tightfit's minimum without and with the disk."""
     meter.exact_allocator()
     plain = Subject(workload, device)
-    peaks = {"eager": _warm_peak(plain)}
+    peaks = {"eager": warm_peak(plain)}
     for peer in names:
         if peer != peers.HAND_TUNED or peers.has_chunked_loss(plain.model):
-            peaks[peer] = _warm_peak(Subject(workload, device).with_peer(peer))
+            peaks[peer] = warm_peak(Subject(workload, device).with_peer(peer))
     return peaks, {disk: plain.minimum_bytes(disk) for disk in (False, True)}
 
 
@@ -127,7 +127,7 @@ def long_peak(device, length, nbytes, disk):
     Subject("llama", device, length=64, **sizes).step()
     subject = Subject("llama", device, length=length, **sizes)
     if disk is None:
-        return _warm_peak(subject.with_peer(peers.HAND_TUNED))
+        return warm_peak(subject.with_peer(peers.HAND_TUNED))
     subject.with_budget(nbytes, disk)
     try:
         return max(subject.peak_bytes() for _ in range(_SETTLING_STEPS))
@@ -147,12 +147,16 @@ def time_ratios(workload, device, groups, rounds):
     two eager steps, so that a drift in the machine's speed hits them alike.
     """
     meter.caching_allocator()
-    plain = Subject(workload, device)
     subjects = [
         {peer: Subject(workload, device).with_peer(peer)}
         | {budget: Subject(workload, device).with_budget(*budget) for budget in budgets}
         for peer, budgets in groups.items()
     ]
+    return interleaved(Subject(workload, device), subjects, rounds)
+
+
+def interleaved(plain, subjects, rounds):
+    """``subjects`` has groups, each of which has subjects by any key."""
     for subject in (plain, *(subject for group in subjects for subject in group.values())):
         for _ in range(_SETTLING_STEPS):
             subject.seconds()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fake_streams import FakeStreams
-from tightfit.runtime import site
+from tightfit.runtime import site, stores
 from tightfit.transfer import HostStore
 
 
@@ -17,7 +17,10 @@ def late_host(monkeypatch):
     """Makes models offload through the CUDA back end, on streams that copy as late as they may."""
     streams = FakeStreams()
     monkeypatch.setattr(site, "open_stores", lambda *_: [HostStore(streams, 2**28)])
+    monkeypatch.setattr(stores, "streams_of", lambda _: streams)
+    stores.close_shared_stores()
     yield streams
+    stores.close_shared_stores()
     assert not streams.faults
 
 

@@ -55,6 +55,9 @@ class FakeStreams:
     def create(self):
         return FakeStream()
 
+    def when_idle(self, stream, callback):
+        stream.launch(callback)
+
     def pinned(self, nbytes):
         self.pinned_bytes += nbytes
         tensor = torch.full((nbytes,), POISON, dtype=torch.uint8)

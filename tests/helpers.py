@@ -80,6 +80,16 @@ def assert_same_training(model, step=one_step, steps=3, split=False, **options):
     return model
 
 
+def assert_same_marked_training(model, mark, step=one_step, steps=3, budget=None, **options):
+    """Bit for bit after `mark(model)`, and under a budget too if there is one."""
+    expected = train(copy.deepcopy(model), step, steps)
+    mark(model)
+    if budget:
+        tightfit.apply(model, budget, split=False, **options)
+    torch.testing.assert_close(train(model, step, steps), expected, rtol=0, atol=0)
+    return model
+
+
 def assert_agree(actual, expected, tolerance=1e-5):
     """Each tensor is within `tolerance` of its own largest element, or of its dict's rounding."""
     floor = 0

@@ -22,7 +22,8 @@ from tightfit.options import parse_budget
 
 def test_the_public_names():
     classes = ["BudgetError", "OffloadError", "Report", "Verification", "VerificationError"]
-    assert tightfit.__all__ == [*classes, "apply", "remove", "report", "verify"]
+    functions = ["apply", "checkpoint", "offload", "remove", "report", "verify"]
+    assert sorted(tightfit.__all__) == sorted([*classes, *functions, "policies"])
 
 
 @pytest.mark.parametrize(

@@ -422,30 +422,30 @@ def changing_shapes(model):
         model(batch(rows)).backward()
 
 
-@pytest.mark.parametrize(
-    "step",
-    [
-        twice_with_retained_graph,
-        partial_then_full,
-        gradient_penalty,
-        two_forwards_one_backward,
-        two_forwards_two_backwards,
-        accumulation,
-        input_overwritten,
-        slice_of_a_data_set,
-        state_changed_before_backward,
-        dropout_rate_changing,
-        eval_with_gradients,
-        autocast_after_no_grad_pass,
-        default_dtype_changed_before_backward,
-        side_loss_in_its_own_backward,
-        captured_activation_overwritten,
-        saved_tensor_inspected,
-        batched_backward,
-        earlier_branch_alone,
-        changing_shapes,
-    ],
-)
+LOOPS = [
+    twice_with_retained_graph,
+    partial_then_full,
+    gradient_penalty,
+    two_forwards_one_backward,
+    two_forwards_two_backwards,
+    accumulation,
+    input_overwritten,
+    slice_of_a_data_set,
+    state_changed_before_backward,
+    dropout_rate_changing,
+    eval_with_gradients,
+    autocast_after_no_grad_pass,
+    default_dtype_changed_before_backward,
+    side_loss_in_its_own_backward,
+    captured_activation_overwritten,
+    saved_tensor_inspected,
+    batched_backward,
+    earlier_branch_alone,
+    changing_shapes,
+]
+
+
+@pytest.mark.parametrize("step", LOOPS)
 def test_hazards_in_the_training_loop(step, tightest):
     torch.manual_seed(0)
     assert_same_training(Net(lambda net, h: h + (h.cumsum(0) / ROWS).tanh()), step, **tightest)

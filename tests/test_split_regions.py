@@ -338,7 +338,7 @@ def test_every_step_of_other_architectures_holds_any_budget_from_the_minimum_up(
 
     plain_peak = allocator_peak(copy.deepcopy(model), step)
     lowest = minimum_bytes(model, step)
-    assert lowest < plain_peak / 3
+    assert lowest < plain_peak / (2 if name == "bloom" else 3)  # Its GELU is a custom Function.
     compare(model, step, lowest, lowest)
     budget = round(lowest * (plain_peak / lowest) ** random.Random(name).random())
     tightfit.apply(model, budget)

@@ -1,7 +1,9 @@
 """One line makes PyTorch training fit in a memory budget."""
 
+from . import policies
 from .api import apply, remove, report, verify
 from .errors import BudgetError, OffloadError, VerificationError
+from .manual.api import checkpoint, offload
 from .reporting import Report
 from .verifying import Verification
 
@@ -12,6 +14,9 @@ __all__ = [
     "Verification",
     "VerificationError",
     "apply",
+    "checkpoint",
+    "offload",
+    "policies",
     "remove",
     "report",
     "verify",

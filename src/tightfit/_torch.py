@@ -6,8 +6,9 @@
 import importlib
 import threading
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
@@ -70,6 +71,32 @@ def schema(func: Operator) -> Any:
     return getattr(func, "_schema", None)
 
 
+def is_operator(item: object) -> bool:
+    return isinstance(item, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def overloads_of(operator: Any) -> list[Operator]:
+    """The overload itself, or all of a packet's such as ``aten.mm``, without the ``out=`` forms."""
+    if isinstance(operator, torch._ops.OpOverload):
+        return [operator]
+    overloads = [getattr(operator, name) for name in operator.overloads()]
+    known = [func for func in overloads if _C._dispatch_has_kernel(func.name())]
+    return [func for func in known if not any(a.is_out for a in func._schema.arguments)]
+
+
+def is_composite(func: Operator) -> bool:
+    """Whether autograd takes it apart, so that no dispatch mode sees it, as with ``linear``."""
+    if not _C._dispatch_has_kernel(func.name()):
+        return False
+    has_kernel = partial(_C._dispatch_has_kernel_for_dispatch_key, func.name())
+    return bool(has_kernel("CompositeImplicitAutograd") and not has_kernel("Autograd"))
+
+
+def run_in_parts(func: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a composite operator's own kernel, so that a mode sees the operators that it calls."""
+    return func._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
 def unrecorded() -> AbstractContextManager[Any]:
     """Hide our own tensor operations from every dispatch mode."""
     guard: AbstractContextManager[Any] = _C._DisableTorchDispatch()
@@ -80,6 +107,32 @@ innermost_mode: Callable[[], object] = _get_current_dispatch_mode
 outside_innermost_mode: Callable[[], AbstractContextManager[Any]] = _pop_mode_temporarily
 without_function_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
 """Also switches off the ``__torch_function__`` of tensor subclasses."""
+
+
+dispatch_depth: Callable[[], int] = _C._len_torch_dispatch_stack
+
+
+@contextmanager
+def modes_lifted(depth: int) -> Iterator[list[object]]:
+    """Take off the dispatch modes above ``depth`` for a while. Yields them, outermost first."""
+    modes = [_C._pop_torch_dispatch_stack(None) for _ in range(dispatch_depth() - depth)][::-1]
+    try:
+        yield modes
+    finally:
+        for mode in modes:
+            _C._push_on_torch_dispatch_stack(mode)
+
+
+@contextmanager
+def modes_pushed(modes: list[object]) -> Iterator[None]:
+    """Put lifted modes back for a while, without their ``__enter__``, which may reset them."""
+    for mode in modes:
+        _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        for _ in modes:
+            _C._pop_torch_dispatch_stack(None)
 
 
 @contextmanager
@@ -264,6 +317,26 @@ def divert_checkpoints(skips: Callable[[], bool]) -> Callable[[], None]:
 
     helpers.update(zip(names, (SimpleNamespace(apply=apply), diverted), strict=True))
     return lambda: helpers.update(zip(names, originals, strict=True))
+
+
+def selective_policy(context: object) -> Callable[..., Any] | None:
+    """The policy function, if the context comes from ``create_selective_checkpoint_contexts``."""
+    selective = isinstance(context, torch.utils.checkpoint._CachingTorchDispatchMode)
+    return getattr(context, "policy_fn") if selective else None  # noqa: B009
+
+
+def modules_wrapped_by(policy: Any, model: torch.nn.Module) -> list[torch.nn.Module]:
+    """What an ``auto_wrap_policy`` picks. torch's walk is run with a wrapper that only looks."""
+    from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
+
+    picked: list[torch.nn.Module] = []
+
+    def note(module: torch.nn.Module, **_: Any) -> torch.nn.Module:
+        picked.append(module)
+        return module
+
+    checkpoint_wrapper.apply_activation_checkpointing(model, note, auto_wrap_policy=policy)
+    return picked
 
 
 # Deferred tensors.

@@ -10,10 +10,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from . import _torch
+from .manual.rules import Policy, mark_for, parse_policy
+from .manual.wrapper import clear_marks, set_marks_within
 from .options import parse_budget, parse_options
+from .record.marks import Mark
+from .record.tape import Destination
 from .reporting import Report, build_report
 from .runtime.controller import Controller
 from .runtime.footprint import Weights
+from .runtime.stores import close_shared_stores
 from .verifying import Verification, verified
 from .wrapper import BudgetedForward
 
@@ -27,6 +32,7 @@ def apply(
     optimizer: Optimizer | None = None,
     offload: bool | str | os.PathLike[str] = "auto",
     split: bool = True,
+    policy: Policy | None = None,
     host_limit: int | str | None = None,
 ) -> Model:
     """Keep every training step of ``model`` within ``budget``, in the least time.
@@ -43,6 +49,8 @@ def apply(
             the disk, a folder adds the disk there, and ``False`` turns offloading off.
         split: ``True`` lets oversized tensors be evaluated in chunks where the budget needs it,
             so results agree with plain training to rounding. ``False`` keeps them bit-identical.
+        policy: What to keep, recompute or offload whatever the plan, by operator or module. See
+            ``tightfit.policies``.
         host_limit: The most pinned memory to use. By default, half of the available RAM.
 
     Raises:
@@ -54,7 +62,13 @@ def apply(
             f"optimizer= takes a torch optimizer, not {type(optimizer).__name__}. "
             "Pass one such as torch.optim.AdamW(model.parameters()), or leave it out."
         )
-    controller = Controller(parse_options(budget, offload, host_limit, split))
+    options, parsed = (
+        parse_options(budget, offload, host_limit, split),
+        parse_policy(policy, [model]),
+    )
+    destination = Destination(host_limit=options.host_limit)
+    mark = Mark(rules=parsed.rules, pins_matmuls=parsed.pins_matmuls, destination=destination)
+    controller = Controller(replace(options, mark=mark if parsed.rules else None))
     if optimizer is not None:
         controller.declare(optimizer)
     _torch.load_lazy_parts()
@@ -63,15 +77,19 @@ def apply(
     if weights.device is not None and weights.device.type != "meta":
         controller.prepare(model, weights.device)
     BudgetedForward.install(model).use(controller)
+    marks = {module: mark_for(pin, destination) for module, pin in parsed.modules.items()}
+    set_marks_within(model, "apply", marks)
     return model
 
 
 def remove(model: Model) -> Model:
-    """Give back the plain model. Does nothing to a model that has no budget."""
+    """Give back the plain model: without its budget, and with no checkpoint or offload within."""
     if not isinstance(model, torch.jit.ScriptModule):
         _require_module(model)
     if wrapper := BudgetedForward.of(model):
         wrapper.uninstall()
+    clear_marks(model.modules())
+    close_shared_stores()
     return model
 
 
@@ -119,11 +137,12 @@ def verify(
     )
     for optimizer in own.optimizers if own else ():
         controller.declare(optimizer)
+    wrapper = BudgetedForward.install(model)
     try:
-        return verified(BudgetedForward.install(model), controller, step)
+        return verified(wrapper, controller, step)
     finally:
         if applied is None:
-            remove(model)
+            wrapper.uninstall()
 
 
 def _require_module(model: object) -> None:

@@ -2,16 +2,16 @@
 
 import importlib
 import os
-from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
-from types import MethodType
 from typing import Any
 
 from torch import nn
 
 from .api import apply
+from .manual.rules import Policy
 from .options import parse_options
+from .standins import StandIn
 from .wrapper import BudgetedForward
 
 # The two distributions have a class each, and a trainer accepts only its own.
@@ -34,11 +34,12 @@ class BudgetCallback(*_CALLBACKS):  # type: ignore[misc]
         *,
         offload: bool | str | os.PathLike[str] = "auto",
         split: bool = True,
+        policy: Policy | None = None,
         host_limit: int | str | None = None,
     ) -> None:
         parse_options(budget, offload, host_limit, split)
         self._apply = partial(
-            apply, budget=budget, offload=offload, split=split, host_limit=host_limit
+            apply, budget=budget, offload=offload, split=split, policy=policy, host_limit=host_limit
         )
 
     def setup(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
@@ -53,35 +54,24 @@ class BudgetCallback(*_CALLBACKS):  # type: ignore[misc]
             wrapper.controller.declare(optimizer)
         # A manual step holds backward too. There, each submodule that it calls is managed.
         if pl_module.automatic_optimization:
-            vars(pl_module)["training_step"] = _Step(
-                pl_module, vars(pl_module).get("training_step")
-            )
+            _Step(pl_module, None).attach()
 
     def on_train_end(self, trainer: Any, pl_module: nn.Module) -> None:
         step = vars(pl_module).get("training_step")
         if isinstance(step, _Step):
-            del vars(pl_module)["training_step"]
-            if step.inner:
-                vars(pl_module)["training_step"] = step.inner
+            step.detach()
 
     def on_exception(self, trainer: Any, pl_module: nn.Module, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)
 
 
-class _Step:
-    """An object and not a closure, so that a deep copy of the module steps its own weights."""
-
-    def __init__(self, module: nn.Module, inner: Callable[..., Any] | None) -> None:
-        self._module, self.inner = module, inner
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.inner or MethodType(type(self._module).training_step, self._module)  # type: ignore[attr-defined]
+class _Step(StandIn):
+    method = "training_step"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run = partial(self.__wrapped__, *args, **kwargs)
-        wrapper = BudgetedForward.of(self._module)
+        wrapper = BudgetedForward.of(self.model)
         if wrapper is None or wrapper.controller is None:
             return run()
         # Only the batch says how large the step is. The number after it is the batch's index.
-        return wrapper.controller(self._module, run, args[:1], {}, "training_step", whole_step=True)
+        return wrapper.controller(self.model, run, args[:1], {}, "training_step", whole_step=True)

@@ -10,6 +10,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Literal
 
+from .record.marks import Mark
+from .record.tape import Destination
 from .transfer import spill_folder
 
 _EXAMPLES = 'Pass bytes as an int, or text such as "20GiB", "20 GB", "90%", "auto" or "min".'
@@ -29,6 +31,8 @@ class Options:
     disk: Path | None
     host_limit: Size | None
     split: bool
+    mark: Mark | None = None
+    """What a policy says of operators."""
 
 
 def parse_options(budget: object, offload: object, host_limit: object, split: object) -> Options:
@@ -43,10 +47,25 @@ def parse_options(budget: object, offload: object, host_limit: object, split: ob
                 f"offload={offload!r} is not valid. Pass 'auto', True, False or a folder."
             )
         disk = spill_folder(offload)
-    limit = None
-    if host_limit is not None:
-        limit = _parse_size("host_limit", host_limit, 'Pass a size such as "64GiB" or "50%".')
-    return Options(parse_budget(budget), offload is not False, disk, limit, split)
+    return Options(
+        parse_budget(budget), offload is not False, disk, _parse_limit(host_limit), split
+    )
+
+
+def parse_destination(to: object, host_limit: object) -> Destination:
+    if not isinstance(to, str | os.PathLike) or to == "":
+        raise TypeError(f"to={to!r:.60} is not valid. Pass 'auto', 'disk' or a folder.")
+    word, limit = _normal(to) if isinstance(to, str) else None, _parse_limit(host_limit)
+    if word == "auto":
+        return Destination(None, limit)
+    return Destination(
+        spill_folder(None if word == "disk" else to, "to", "'auto' or 'disk'"), limit
+    )
+
+
+def _parse_limit(limit: object) -> Size | None:
+    examples = 'Pass a size such as "64GiB" or "50%".'
+    return None if limit is None else _parse_size("host_limit", limit, examples)
 
 
 def parse_budget(budget: object) -> Budget:

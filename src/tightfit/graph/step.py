@@ -1,12 +1,21 @@
 """One forward call and its backward, as sizes, seconds and lifetimes."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from functools import cached_property
 from typing import Protocol
 
 SMALLEST_TRANSFER_BYTES = 32 * 1024
 """Below this size, a transfer's own bookkeeping is about as large as what it frees."""
+
+
+class Pin(StrEnum):
+    """What the user has decided for a value."""
+
+    KEEP = "keep"
+    RECOMPUTE = "recompute"
+    OFFLOAD = "offload"
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +33,10 @@ class Value:
     """False if forward overwrites it, or lets it escape to code that might."""
     fixed: bool = False
     """Its size follows from the weights' alone, as that of a weight's cast does."""
+    pin: Pin | None = None
+    """A value that is pinned to be recomputed is not storable, and any other pinned is a root."""
+    store: str = ""
+    """The name of the link that it is pinned to, if there is room there."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +93,8 @@ class Link:
     latency_seconds: float = 0.0
     tax_seconds_per_byte: float = 0.0
     """What a transfer takes from compute even when nothing waits for it."""
+    on_request: bool = False
+    """Only pinned values may use it."""
 
     def out_seconds(self, nbytes: int) -> float:
         return self.latency_seconds + nbytes / self.out_bytes_per_second
@@ -130,20 +145,49 @@ class Graph:
                 until[value] = max(until.get(value, -1), last)
         return {value: last for value, last in until.items() if self.values[value].producer is None}
 
+    @cached_property
+    def pinned_away(self) -> dict[int, int]:
+        """The link of each value that every plan has to offload."""
+        room = [link.capacity_bytes for link in self.links]
+        away = {}
+        for number in sorted(self.roots.keys() - self.offloaded.keys()) if self.links else ():
+            value = self.values[number]
+            if value.pin is Pin.OFFLOAD and value.nbytes >= SMALLEST_TRANSFER_BYTES:
+                roomy = [link for link, free in enumerate(room) if free >= value.nbytes]
+                if roomy:
+                    away[number] = max(roomy, key=lambda link: self.links[link].name == value.store)
+                    room[away[number]] -= value.nbytes
+        return away
 
-class _Made(Protocol):
+    def link_room(self) -> list[int]:
+        """The bytes on each link that a solver may fill."""
+        room = [0 if link.on_request else link.capacity_bytes for link in self.links]
+        for value, link in self.pinned_away.items():
+            room[link] -= self.values[value].nbytes
+        return room
+
+    def unpinned(self) -> "Graph":
+        """The graph in which everything can be kept, as plain training does."""
+        values = (
+            replace(v, storable=v.storable or number in self.saved, pin=None) if v.pin else v
+            for number, v in enumerate(self.values)
+        )
+        return replace(self, values=tuple(values))
+
+
+class Made(Protocol):
     @property
     def producer(self) -> int | None: ...
 
 
-class _Reading(Protocol):
+class Reading(Protocol):
     @property
     def reads(self) -> tuple[int, ...]: ...
 
 
 def ancestry(
-    ops: Sequence[_Reading],
-    values: Sequence[_Made],
+    ops: Sequence[Reading],
+    values: Sequence[Made],
     wanted: Iterable[int],
     present: Container[int] = (),
 ) -> list[int]:

@@ -110,5 +110,6 @@ def _offload_moves(graph: Graph, trial: Trial) -> list[_Move]:
     for copy, nbytes, link, duration in zip(plan.offloads, sizes, links, durations, strict=True):
         gain = 2 * link.tax_seconds(nbytes) + stall_share * duration
         until = back_at.get(copy.value, trial.lives[copy.value][0].end)
-        moves.append(_Move(gain, [(copy.value, FORWARD, copy.wait, until)]))
+        possible = copy.value not in graph.pinned_away
+        moves.append(_Move(gain, [(copy.value, FORWARD, copy.wait, until)], possible))
     return moves

@@ -15,7 +15,7 @@ def offload_all(graph: Graph, trial: Trial) -> Choices:
 
     Late values come back soonest, so they get the first and fastest link.
     """
-    room = [link.capacity_bytes for link in graph.links]
+    room = graph.link_room()
     away = {}
     for value in reversed(_stored(graph, trial)):
         nbytes = graph.values[value].nbytes
@@ -30,7 +30,7 @@ def offload_hidden(graph: Graph, trial: Trial) -> Choices:
     """Offload only as much as the links can carry while forward computes."""
     clock = [*accumulate(op.seconds for op in graph.ops)]
     clock.append(clock[-1])
-    room = [link.capacity_bytes for link in graph.links]
+    room = graph.link_room()
     idle_at = [0.0] * len(graph.links)
     away = {}
     for value in _stored(graph, trial):
@@ -54,4 +54,5 @@ def _stored(graph: Graph, trial: Trial) -> list[int]:
         if life.start <= boundary < life.end
         and graph.values[life.value].nbytes >= SMALLEST_TRANSFER_BYTES
         and life.value not in graph.offloaded
+        and graph.values[life.value].pin is None
     )

@@ -80,9 +80,13 @@ class Scheduler:
         restore = ancestry(graph.ops, graph.values, stored) if graph.restart else []
         timeline = Timeline(graph, replays, restore)
         reads = self._lives(timeline, replays, restore)
-        away = {**choices.away, **graph.offloaded}
-        plan = place_transfers(self.simulator, timeline, reads, away, choices.ceiling_bytes)
-        return plan, reads
+        away, ceiling = (
+            {**graph.pinned_away, **choices.away, **graph.offloaded},
+            choices.ceiling_bytes,
+        )
+        if graph.pinned_away and not choices.away and ceiling == UNLIMITED:
+            ceiling = 0  # The solver knew nothing of these transfers, so it left them no room.
+        return place_transfers(self.simulator, timeline, reads, away, ceiling), reads
 
     def _replays(self, hold_from: Sequence[int]) -> tuple[list[list[int]], list[int]]:
         """Each stage's replays, and the computed values that they expect from forward."""

@@ -64,6 +64,12 @@ class Planner:
 
     def plan(self, budget_bytes: int) -> Trial | None:
         """The fastest plan found that peaks within the budget, if there is one."""
+        best = self._fastest(budget_bytes)
+        if best and self.graph.pinned_away:
+            return self.scheduler.trial(replace(best.choices, ceiling_bytes=budget_bytes))
+        return best
+
+    def _fastest(self, budget_bytes: int) -> Trial | None:
         if self.keep_all.price.peak_bytes <= budget_bytes:
             return self.keep_all
         fitting = [point for point in self._frontier if point.peak_bytes <= budget_bytes]
@@ -256,7 +262,7 @@ class Planner:
 
     def _exchanged(self, trial: Trial, ceiling_bytes: int) -> Trial:
         """Trade cheap values that are held for dear ones that are not, by overshooting each way."""
-        if trial.plan.offloads or not self._thorough or len(self.graph.ops) > _LARGE_GRAPH_OPS:
+        if trial.choices.away or not self._thorough or len(self.graph.ops) > _LARGE_GRAPH_OPS:
             return trial
         swing = round(_SWING * (ceiling_bytes - self.graph.backward_base_bytes))
         for detour in (ceiling_bytes - swing, ceiling_bytes + swing):

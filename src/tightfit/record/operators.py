@@ -17,12 +17,14 @@ def names(text: str) -> frozenset[str]:
 # Replay is by allowlist: these, and whatever torch tags as pointwise. Each gives the same bits
 # when it runs again on the same inputs. That leaves out scatters, index_add and cumsum, which
 # use atomics on CUDA, and operators whose result's size depends on the data.
-_HEAVY = names("""
-    mm addmm bmm baddbmm addbmm mv addmv dot _addmm_activation _scaled_mm _int_mm _grouped_mm
-    convolution _convolution _trilinear mkldnn_rnn_layer
+LINEAR = names("mm addmm _addmm_activation _scaled_mm _int_mm _grouped_mm")
+MATMULS = LINEAR | names("bmm baddbmm addbmm mv addmv dot")
+CONVOLUTIONS = names("convolution _convolution")
+ATTENTION = names("""
     _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
 """)
+_HEAVY = MATMULS | CONVOLUTIONS | ATTENTION | names("_trilinear mkldnn_rnn_layer")
 _BATCH_NORMS = names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 _BLANK = names("empty empty_like empty_strided new_empty new_empty_strided")
 _FULL_OVERWRITES = names("fill_ zero_ copy_ bernoulli_ uniform_ normal_ exponential_ random_")
@@ -69,11 +71,15 @@ _ASYNCHRONOUS_NAMESPACES = names("c10d _c10d_functional c10d_functional _dtensor
 class Facts:
     name: str
     is_view: bool = False
+    may_copy: bool = False
+    """Such as ``to``. Autograd takes these apart, but a subclass's own dispatch lies below that."""
     replayable: bool = False
     writes: tuple[tuple[int, str], ...] = ()
     """The position and name of each argument that it may write to."""
     random: bool = False
     heavy: bool = False
+    linear: bool = False
+    """The matmul of a linear layer."""
     blank: bool = False
     """Its result is uninitialised memory."""
     full_overwrite: bool = False
@@ -103,7 +109,7 @@ def facts_of(func: _torch.Operator) -> Facts:
     aliases = any(result.alias_info is not None for result in schema.returns)
     relabels = torch.Tag.inplace_view in func.tags and not name.startswith("resize")
     if (aliases and not declared) or relabels or name in _UNDECLARED_VIEWS:
-        return Facts(str(func), is_view=True)
+        return Facts(str(func), is_view=True, may_copy=_torch.is_composite(func))
 
     known = name in _REPLAYABLE or name.removesuffix("_") in _REPLAYABLE
     known |= namespace == "aten" and torch.Tag.pointwise in func.tags
@@ -114,6 +120,7 @@ def facts_of(func: _torch.Operator) -> Facts:
         writes=tuple((position, schema.arguments[position].name) for position in written),
         random=torch.Tag.nondeterministic_seeded in func.tags,
         heavy=name in _HEAVY,
+        linear=name in LINEAR,
         blank=name in _BLANK,
         full_overwrite=name in _FULL_OVERWRITES,
         batch_norm=name in _BATCH_NORMS,

@@ -1,6 +1,7 @@
 """The dispatch mode that writes a forward call's operators to a tape."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from .. import _torch
 from .._torch import Operator, Storage
+from .contexts import RecomputeContext
+from .marks import Mark, Marking, PinKeeper
 from .operators import Facts, facts_of, is_dynamic
 from .routines import Routine
 from .state import RandomState, current_settings, default_generator
@@ -18,6 +21,7 @@ from .tensors import View, arguments_tensors, extent, is_plain, watch_of
 _CLONE = torch.ops.aten.clone.default
 _LARGEST_CONSTANT = 4096
 """A tensor on another device is copied into the tape if it has at most this many elements."""
+_SUMMED_ELEMENTS = 256
 
 
 class Director(Protocol):
@@ -30,17 +34,40 @@ class Director(Protocol):
 
 class Recorder(_torch.DispatchMode):
     def __init__(
-        self, tape: Tape, storages: Storages, director: Director, device: torch.device
+        self,
+        tape: Tape,
+        storages: Storages,
+        director: Director,
+        keeper: PinKeeper,
+        device: torch.device,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tape = tape
         self.storages = storages
+        self.marking = Marking(tape, storages, keeper)
+        storages.repinned = keeper.pinned
+        self.captures = True
+        """Whether operators are written down so that they can be replayed."""
+        self.keeps_scalars = False
+        """Make a root of a scalar that sums a tensor up, such as float8's max-abs. No budget is
+        tight enough for that to be worth recomputing."""
         self._director = director
         self._device = device
         self._stream = _torch.current_stream_id(device)
         self._default_dtype = torch.get_default_dtype()
         self._routine_numbers = range(0)
         """The nodes made inside the latest routine. The one that saves next came before them."""
+
+    @contextmanager
+    def marked(self, mark: Mark, context: RecomputeContext | None = None) -> Iterator[None]:
+        captured, self.captures = self.captures, self.captures or mark.recompute
+        self.marking.enter(mark, context)
+        try:
+            yield
+        finally:
+            self.captures = captured
+            with _torch.unrecorded(), _torch.without_function_modes():
+                self.marking.leave()
 
     def storage_of(self, tensor: Tensor) -> Storage | None:
         """The tensor's storage, if it is one that we can follow."""
@@ -58,7 +85,11 @@ class Recorder(_torch.DispatchMode):
         custom = 0 <= self.storages.last_custom_op == len(ops) - 1 and ops[-1].node_number == number
         number = self._routine_numbers.start if number == self._routine_numbers.stop else number
         number -= self._just_cloned(number)
-        return Save(cell, View.of(tensor), number - 1, watch, _torch.version(tensor), custom)
+        save = Save(cell, View.of(tensor), number - 1, watch, _torch.version(tensor), custom)
+        if self.marking.used:
+            with _torch.unrecorded():
+                self.marking.saved(save, storage)
+        return save
 
     def _just_cloned(self, number: int) -> bool:
         """The node of ``x *= y`` clones ``x`` before it saves, and the clone takes a number too."""
@@ -85,6 +116,9 @@ class Recorder(_torch.DispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         facts = facts_of(func)
+        if facts.may_copy and all(map(is_plain, arguments_tensors(args))):
+            with self:
+                return _torch.run_in_parts(func, args, kwargs)
         if facts.is_view:
             return func(*args, **kwargs)
 
@@ -100,7 +134,7 @@ class Recorder(_torch.DispatchMode):
         op.dynamic = facts.dynamic and is_dynamic(facts, tensors)
         # Nothing orders our replays and transfers with work on another stream.
         elsewhere = facts.asynchronous or _torch.current_stream_id(self._device) != self._stream
-        replayable = facts.replayable and not elsewhere
+        replayable = facts.replayable and self.captures and not elsewhere
         if custom:
             storages.last_custom_op = len(self.tape.ops)
             replayable &= storages.may_replay_in_custom(inputs)
@@ -109,6 +143,7 @@ class Recorder(_torch.DispatchMode):
             self._capture(op, facts, args, kwargs)
             # Reading may be what reveals that the target is shared with code we cannot see.
             replayable = op.overwrites is None or self._owns(args[0])
+            self.marking.reading(inputs)
         for _, storage in written:
             storages.before_write(storage)
         armed = [
@@ -123,9 +158,13 @@ class Recorder(_torch.DispatchMode):
         for tensor, storage in armed:
             if not _torch.is_armed(tensor) and (cell := storages.cells.get(id(storage))):
                 storages.after_read(cell, tensor, storage, trusted=facts.replayable)
+        if replayable and self.keeps_scalars and not (facts.routine or written):
+            replayable = not _is_scalar_summary(result, tensors)
         self._take_results(op, facts, result, inputs, written, replayable)
         if elsewhere:
             self._expose([*tensors, *arguments_tensors([result])])
+        if self.marking.used:
+            self.marking.operated(op, args, kwargs, result)
         self.tape.ops.append(op)
         self._director.recorded(op)
         self.tape.latest.clear()
@@ -232,6 +271,11 @@ class Recorder(_torch.DispatchMode):
                 op.new_bytes += fresh.nbytes()
         if replayable:
             op.makes, op.results = tuple(makes), tuple(results)
+
+
+def _is_scalar_summary(result: Any, inputs: list[Tensor]) -> bool:
+    scalar = isinstance(result, Tensor) and result.numel() == 1
+    return scalar and any(tensor.numel() >= _SUMMED_ELEMENTS for tensor in inputs)
 
 
 def _fills(tensor: Any) -> bool:

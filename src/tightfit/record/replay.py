@@ -1,6 +1,6 @@
 """Runs a recorded operator again. It is the same kernel on the same bytes, so the same bits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -8,8 +8,9 @@ import torch
 
 from .. import _torch
 from .._torch import Storage
+from ..graph import ancestry
 from .state import settings
-from .tape import Input, Tape
+from .tape import Input, Tape, TapeOp
 from .tensors import arguments_tensors
 from .weights import storage_of_weight
 
@@ -30,6 +31,49 @@ def replay(
     tape: Tape, index: int, func: _torch.Operator, given: Sequence[Storage]
 ) -> list[Storage]:
     op = tape.ops[index]
+    if op.context is None:
+        return _replay(tape, op, func, given)
+    with op.context.entered(), replaying(tape):
+        return _replay(tape, op, func, given)
+
+
+def rebuild(
+    tape: Tape,
+    wanted: Collection[int],
+    made: dict[int, Storage],
+    stored: Callable[[int], Storage],
+    present: Container[int],
+    keeps: Callable[[int], bool] = lambda _: False,
+    run: Callable[..., list[Storage]] | None = None,
+) -> None:
+    """Put ``wanted`` into ``made``, replaying from the values that are ``present``.
+
+    Those come from ``made`` or ``stored``. Any other value leaves ``made`` after its last read,
+    unless ``keeps`` asks for it. ``run`` replays in place of ``replay``, as generated code does.
+    """
+    chain = ancestry(tape.ops, tape.values, wanted, present)
+    last_read = {value: index for index in chain for value in tape.ops[index].reads}
+    for index in chain:
+        op = tape.ops[index]
+        given = {v: made[v] if v in made else stored(v) for v in inputs_of(tape, index)}
+        done = [
+            value
+            for value in (*given, *op.makes)
+            if last_read.get(value, index) == index and value not in wanted and not keeps(value)
+        ]
+        if (target := op.overwrites) is not None and (target not in done or target in present):
+            given[target] = given[target].clone()
+        storages = list(given.values())
+        storages = run(index, op.func, *storages) if run else replay(tape, index, op.func, storages)
+        made.update(zip(op.makes, storages, strict=True))
+        del given, storages
+        for value in done:
+            made.pop(value, None)
+
+
+def _replay(
+    tape: Tape, op: TapeOp, func: _torch.Operator, given: Sequence[Storage]
+) -> list[Storage]:
     remaining = iter(given)
     sources = {
         value: next(remaining)
@@ -45,7 +89,8 @@ def replay(
         torch.set_grad_enabled(op.grad_enabled),
         op.random.borrowed() if op.random else nullcontext(),
     ):
-        tensors = arguments_tensors([func(*args, **kwargs)])
+        result = op.context.call(func, args, kwargs) if op.context else func(*args, **kwargs)
+    tensors = arguments_tensors([result])
     results = [tensors[position].untyped_storage() for position in op.results]
     for value, storage in zip(op.makes, results, strict=True):
         if storage.nbytes() != tape.values[value].nbytes:

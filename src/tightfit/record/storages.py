@@ -56,8 +56,17 @@ class Storages:
         keeper: Keeper,
         weights: Mapping[int, Tensor | None],
         before_outside_write: Callable[[Storage], None],
+        in_place: bool = False,
     ) -> None:
-        """``weights`` has the model's storages by ``id``, with None for those to be copied."""
+        """``weights`` has the model's storages by ``id``, with None for those to be copied.
+
+        With ``in_place``, replays read every large tensor from outside in place. Blocks that each
+        have a tape would otherwise each copy the mask that they share.
+        """
+        self._reads_in_place = in_place
+        self.repinned: Callable[[Cell, Storage], None] | None = None
+        """Told when a write has passed a pin on to a cell's new value."""
+        self._borrowed: dict[int, Cell] = {}
         self._tape = tape
         self._keeper = keeper
         self._weights = weights
@@ -89,6 +98,21 @@ class Storages:
             self._arm(cell, tensor)
         return value
 
+    def borrow(self, tensor: Tensor, storage: Storage) -> None:
+        """Give an input a cell, so that it can be pinned and saved like a result."""
+        key, nbytes = id(storage), storage.nbytes()
+        # A batch may be a slice of a whole data set.
+        own = nbytes > _ALWAYS_COPY_BYTES and (tensor.requires_grad or 2 * tensor.nbytes >= nbytes)
+        if own and not is_weight(tensor) and not self.cell_of(storage):
+            value = self._read_outside(tensor, storage).value
+            if self._tape.values[value].weight is not None:
+                cell = Cell(weakref.ref(storage), weakref.ref(tensor), nbytes, -1, value)
+                self._borrowed[key] = cell
+
+    def cell_of(self, storage: Storage) -> Cell | None:
+        self.bury()
+        return self.cells.get(id(storage)) or self._borrowed.get(id(storage))
+
     def read(self, tensor: Tensor, storage: Storage, overwritten: bool = False) -> Input:
         """Make sure that a replay can read what the tensor holds now."""
         cell = self.cells.get(id(storage))
@@ -108,6 +132,9 @@ class Storages:
         """Note a tensor that autograd saves. Returns its cell if forward made it."""
         self.bury()
         cell = self.cells.get(id(storage))
+        if cell is None and (cell := self._borrowed.get(id(storage))):
+            cell.saved = True
+            return cell
         if cell is None:
             self.count_outside(tensor, storage)
             if self._weights.get(id(storage)) is None and tensor.nbytes > _ALWAYS_COPY_BYTES:
@@ -153,6 +180,7 @@ class Storages:
             _torch.disarm(storage)
             return
         self._copies.pop(key, None)
+        self._borrowed.pop(key, None)
         if (value := self._in_place.pop(key, None)) is not None:
             self._tape.values[value] = Contents(storage.nbytes(), len(self._tape.ops))
             self._preserve(value, as_bytes(storage))
@@ -174,6 +202,10 @@ class Storages:
         self._arm(cell, tensor)
         if cell.saved:
             self._announce(cell, storage)
+        if old.stored and self.repinned and not cell.exposed:
+            new = self._tape.values[value]
+            new.pin, new.destination, new.pinned_at = old.pin, old.destination, index
+            self.repinned(cell, storage)
         return value
 
     def after_read(self, cell: Cell, tensor: Tensor, storage: Storage, trusted: bool) -> None:
@@ -229,8 +261,9 @@ class Storages:
             _torch.disarm(storage)
             cell.last_op = len(self._tape.ops)
             escaped.append(cell)
-        for table in (self.cells, self._watchers, self._saved_inputs, self._copies):
+        for table in (self.cells, self._borrowed, self._watchers, self._saved_inputs, self._copies):
             table.clear()
+        self.repinned = None
         return escaped
 
     def bury(self) -> None:
@@ -279,6 +312,10 @@ class Storages:
         if value is None:
             owner = self._saved_inputs.get(key, self._weights.get(key))
             if isinstance(tensor, torch.nn.Parameter):
+                owner = tensor
+            elif self._reads_in_place and is_weight(tensor):
+                owner = _torch.base_of(tensor)
+            elif self._reads_in_place and storage.nbytes() > _ALWAYS_COPY_BYTES:
                 owner = tensor
             self.count_outside(tensor, storage)
             if owner is None:

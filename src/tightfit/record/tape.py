@@ -2,14 +2,26 @@
 
 import weakref
 from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._torch import Operator, Storage
+from ..graph import Block, Pin
+from .contexts import RecomputeContext
 from .measure import Cost
 from .state import RandomState, Settings, current_settings
 from .tensors import View
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a manual offload goes. By default, to pinned memory on CUDA and the disk on a CPU."""
+
+    disk: Path | None = None
+    host_limit: int | Fraction | None = None
 
 
 @dataclass(slots=True)
@@ -32,6 +44,17 @@ class Contents:
     """For a weight or an input that replays read in place: its storage."""
     guard: tuple[Tensor, int] | None = None
     """For the same: a tensor that counts writes to it, and the count when it was read."""
+    pin: Pin | None = None
+    pinned_at: int | None = None
+    """The operator from which a pin has held it."""
+    destination: Destination = Destination()
+    store: str = ""
+    """The name of the store that stands for that destination."""
+
+    @property
+    def stored(self) -> bool:
+        """Whether a pin forbids recomputing it."""
+        return self.pin is Pin.KEEP or self.pin is Pin.OFFLOAD
 
 
 @dataclass(slots=True)
@@ -90,6 +113,7 @@ class TapeOp:
     random: RandomState | None = None
     grad_enabled: bool = False
     origin: Origin | None = None
+    context: RecomputeContext | None = None
 
 
 @dataclass(slots=True)
@@ -104,6 +128,8 @@ class Save:
     version: int
     custom: bool = False
     """A custom Function saved it. One that it called may have taken the latest node number."""
+    block: Block | None = None
+    """The innermost checkpointed block that it was saved in."""
 
 
 @dataclass

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch.nn import Parameter
 
 from .._torch import Operator
-from ..graph import Graph, Op, Stage, Value
+from ..graph import Graph, Op, Pin, Stage, Value
 from .backward import Backward
 from .gradients import node_bytes
 from .measure import Cost
@@ -53,6 +53,7 @@ def ending(tape: Tape, saves: Sequence[Save], escaped: Sequence[Cell]) -> object
         len(tape.values),
         tuple((save.cell.value, rank[save.node_number]) for save in saves),
         tuple(cell.value for cell in escaped),
+        tuple((n, v.pin, v.born, v.store) for n, v in enumerate(tape.values) if v.pin),
     )
 
 
@@ -74,14 +75,16 @@ class Trace:
         self.output_bytes = live_bytes.pop()
         """What the model's caller can still reach when forward returns."""
         self.saved_bytes = sum(self.values[v].nbytes for v in {save.cell.value for save in saves})
+        self.pinned = any(value.pin for value in self.values)
+        makes = [self._without_roots(op.makes) for op in tape.ops]
         self._ops = [
             Op(
                 name=facts_of(op.func).name,
-                reads=tuple(inputs_of(tape, index)) if op.makes else (),
-                makes=op.makes,
+                reads=tuple(inputs_of(tape, index)) if makes[index] else (),
+                makes=makes[index],
                 seconds=0.0,
                 live_bytes=live,
-                overwrites=op.overwrites if op.makes else None,
+                overwrites=op.overwrites if makes[index] else None,
                 heavy=facts_of(op.func).heavy,
                 module=origin.module,
                 source=origin.source,
@@ -111,6 +114,22 @@ class Trace:
                 first, end = (bisect_right(self._node_numbers, n) for n in (node.number, last + 1))
                 before = live_bytes[first] - tape.ops[first].new_bytes if first < end else 0
                 node.working_bytes = max(live_bytes[first:end], default=0) - before
+
+    def _without_roots(self, makes: tuple[int, ...]) -> tuple[int, ...]:
+        """An operator that is replayed for one result also makes those that a pin has stored.
+
+        The plan throws those away, so they stand as values of their own that nothing reads.
+        """
+        roots = [value for value in makes if self.values[value].producer is None]
+        if not roots or len(roots) == len(makes):
+            return () if roots else makes
+        sibling = next(self.values[value] for value in makes if value not in roots)
+        spare = {value: len(self.values) + at for at, value in enumerate(roots)}
+        self.values += [
+            Value(self.values[value].nbytes, sibling.born, sibling.born, sibling.producer, False)
+            for value in roots
+        ]
+        return tuple(spare.get(value, value) for value in makes)
 
     @cached_property
     def places(self) -> dict[object, list[int]]:
@@ -160,16 +179,17 @@ class Trace:
             )
             for index, (op, origin) in enumerate(zip(self._ops, self.origins, strict=True))
         ]
-        replay_inputs = {value for op in ops for value in op.reads}
+        first_read = {v: index for index, op in reversed(list(enumerate(ops))) for v in op.reads}
         turn_bytes = self.output_bytes + self.backward.loss_bytes
         stages: list[Stage] = []
         all_bytes = node_bytes(self.backward, self.values, accumulating, pessimistic)
         for node, (entry, peak, after, fixed) in zip(self.backward.nodes, all_bytes, strict=True):
             seconds = _known(node.cost.seconds)
             if node.uses:
-                if node.custom:  # It gets private copies of what replays may still need.
-                    peak += sum(self.values[v].nbytes for v in node.uses if v in replay_inputs)
                 op = self.stage_ops[len(stages)]
+                if node.custom:  # It gets private copies of what later stages' replays may need.
+                    shared = (v for v in node.uses if first_read.get(v, op) < op)
+                    peak += sum(self.values[value].nbytes for value in shared)
                 stages.append(Stage(node.name, op, node.uses, seconds, entry, peak, after, fixed))
             elif stages:
                 last = stages[-1]
@@ -178,14 +198,14 @@ class Trace:
                 stages[-1] = replace(last, seconds=seconds, tail_bytes=tail, fixed_bytes=fixed)
             else:
                 turn_bytes = max(turn_bytes, self.output_bytes + max(peak, after))
-        return Graph(tuple(ops), self.values, tuple(stages), turn_bytes)
+        return Graph(tuple(ops), tuple(self.values), tuple(stages), turn_bytes)
 
 
 def _known(seconds: float) -> float:
     return seconds if math.isfinite(seconds) else 0.0
 
 
-def _values(tape: Tape, saved: set[int]) -> tuple[tuple[Value, ...], list[int]]:
+def _values(tape: Tape, saved: set[int]) -> tuple[list[Value], list[int]]:
     """The tape's values, and the bytes that the model holds at each operator and at the turn."""
     turn = len(tape.ops)
     change = [0] * (turn + 2)
@@ -220,8 +240,7 @@ def _values(tape: Tape, saved: set[int]) -> tuple[tuple[Value, ...], list[int]]:
             # A routine also returns its weights' gradients.
             gradient = facts_of(op.func).routine and contents.nbytes in known
             fixed = gradient or 0 < len(known) == len(op.reads)
-        storable |= is_root
-        values.append(
-            Value(contents.nbytes, contents.born, last_op, contents.producer, storable, fixed)
-        )
-    return tuple(values), list(accumulate(change[:-1]))
+        storable = is_root or (storable and contents.pin is not Pin.RECOMPUTE)
+        known_as = contents.nbytes, contents.born, last_op, contents.producer
+        values.append(Value(*known_as, storable, fixed, contents.pin, contents.store))
+    return values, list(accumulate(change[:-1]))

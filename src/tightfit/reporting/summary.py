@@ -18,7 +18,7 @@ def build_report(outcome: Outcome, budget_bytes: int | None, tally: Tally) -> Re
     program = outcome.program or outcome.route.keep_all(Situation(base, base, False))
     graph, price = program.graph, program.price
     whole = replace(
-        trace.graph(program.accumulating),
+        trace.graph(program.accumulating).unpinned(),
         forward_base_bytes=graph.forward_base_bytes or graph.backward_base_bytes,
         backward_base_bytes=graph.backward_base_bytes,
     )

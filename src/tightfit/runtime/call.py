@@ -18,7 +18,7 @@ from ..record.tape import Cell, Save, Tape
 from ..record.weights import WeightSample
 from .accounts import Accounts
 from .footprint import Footprint, Weights
-from .handles import Handle
+from .handles import Handle, check_version
 from .holdings import Holdings, Served
 from .needs import Need
 from .new_graph import NewGraph
@@ -36,7 +36,7 @@ class Call:
     def __init__(self, site: Site, weights: Weights, footprint: Footprint) -> None:
         self.site = site
         self.tape = Tape()
-        self.holdings = Holdings(self.tape, site.ledger, site.stores)
+        self.holdings = Holdings(self.tape, site.ledger, site.stores, site.requested)
         self.accounts = Accounts(site, self.holdings, weights, footprint)
         self.program: Program | None = None
         self.growth = 1.0
@@ -169,7 +169,10 @@ class Call:
         site.pool.stop_waiting(self)
         _torch.after_backward(self._end_backward)
         self.stopwatch.mark()
-        overwritten = any(_torch.version(s.watch) != s.version for s in self._escaped_saves)
+        overwritten = [s for s in self._escaped_saves if _torch.version(s.watch) != s.version]
+        for save in overwritten:
+            if self.tape.values[save.cell.value].stored:  # There is nothing to rebuild it from.
+                check_version(save.watch, save.version, save.view.size)
         if self._next_stage or overwritten:
             self._unserve()
             self._next_stage = 0

@@ -23,6 +23,7 @@ from .call import Call
 from .checkpoints import skipping_checkpoints
 from .footprint import Footprint, Weights
 from .forward import ForwardPass
+from .recording import current_recording, forget_recording
 from .route import Route
 from .site import Outcome, Site
 from .stepping import innermost
@@ -30,6 +31,14 @@ from .stepping import innermost
 _DEVICE_TYPES = ("cpu", "cuda")
 
 _thread = threading.local()
+
+
+def require_supported(device: torch.device) -> None:
+    if device.type not in _DEVICE_TYPES:
+        raise ValueError(
+            f"tightfit runs on CPU and CUDA, but the model is on {device}. "
+            "Move it to one of those, or call tightfit.remove(model)."
+        )
 
 
 class Controller:
@@ -45,11 +54,7 @@ class Controller:
         """Set up for the device that the model is on now."""
         site = self.site
         if site is None or site.device != device or site.process != os.getpid():
-            if device.type not in _DEVICE_TYPES:
-                raise ValueError(
-                    f"tightfit runs on CPU and CUDA, but the model is on {device}. "
-                    "Move it to one of those, or call tightfit.remove(model)."
-                )
+            require_supported(device)
             self.atlases.clear()
             site = self.site = Site(self.options, device, model, self.optimizers)
         return site
@@ -75,6 +80,12 @@ class Controller:
             return run()
         if not _torch.hooks_allowed() or _torch.is_tracing():
             return run()
+        if current_recording():
+            raise RuntimeError(
+                f"This {type(model).__name__} has a budget, but is called inside a block of "
+                "tightfit.checkpoint or tightfit.offload, where that cannot hold. Apply the budget "
+                "to the outer model, or checkpoint the modules inside this one."
+            )
         weights, items = Weights(model), leaves((args, kwargs))
         inputs = [item for item in items if isinstance(item, Tensor)]
         device = weights.device or next((tensor.device for tensor in inputs), None)
@@ -88,7 +99,7 @@ class Controller:
             with skipping_checkpoints(self._tell_of_checkpoints):
                 return self._manage(site, atlas, model, weights, arguments, inputs, run, whole_step)
         except BaseException:
-            _thread.busy = False
+            forget_recording()
             restore()
             raise
         finally:
@@ -126,7 +137,7 @@ class Controller:
                 trial = adviser.better_splits()
                 advice = None if trial else adviser.advice()
         call = Call(site, weights, footprint)
-        forward_pass = ForwardPass(call, model, weights, arguments, advice)
+        forward_pass = ForwardPass(call, model, weights, arguments, advice, self.options.mark)
         if self.options.split:
             forward_pass.allow_splitting(trial)
         same = [route for route in routes if route.arguments.shapes == arguments.shapes]
@@ -159,7 +170,7 @@ class Controller:
 def _fits_twice(site: Site, footprint: Footprint, route: Route, growth: float) -> bool:
     """Whether to switch recording off. Nothing guards such a call, hence the wide margin."""
     trace = route.trace
-    if site.limit.minimal or route.choices.saves_memory:
+    if site.limit.minimal or route.choices.saves_memory or trace.pinned:
         return False
     if not (route.measured and trace.predictable and math.isfinite(growth)):
         return False

@@ -1,7 +1,6 @@
 """Records one forward call, and finds or makes the route that it took."""
 
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from .. import _torch
 from ..graph import SplitChoices
 from ..record.backward import Backward, read_backward
+from ..record.marks import Mark
 from ..record.recorder import Recorder
 from ..record.state import RandomState, default_generator
 from ..record.storages import Storages
@@ -25,7 +25,9 @@ from .advice import Advice
 from .arguments import Arguments
 from .call import Call
 from .footprint import Weights
-from .handles import Handle, Kept, unpack
+from .handles import Handle
+from .pins import Pins
+from .recording import Recording
 from .route import Family, Route
 from .splitting import Splitting
 from .steering import Steering
@@ -41,7 +43,9 @@ class ForwardPass:
         weights: Weights,
         arguments: Arguments,
         advice: Advice | None,
+        mark: Mark | None,
     ) -> None:
+        """``mark`` holds for the whole call."""
         self._call, self._arguments, self._weights = call, arguments, weights
         self._tape, self._holdings, self._site = call.tape, call.holdings, call.site
         self._weight_storages = weights.by_storage()
@@ -51,7 +55,7 @@ class ForwardPass:
         self._steering = Steering(call, model, self._storages, advice)
         self._splitter: Splitter | None = None
         self._on_trial = False
-        self._handles: list[weakref.ref[Handle]] = []
+        self._mark = mark
         if not call.program:
             call.undo = _undoer(weights, call.site.device)
 
@@ -77,17 +81,21 @@ class ForwardPass:
     ) -> tuple[Any, Route]:
         """Run the user's forward, and return its output and the route that it took."""
         call = self._call
-        recorder = Recorder(self._tape, self._storages, self._steering, self._site.device)
+        pins = Pins(call, self._storages)
+        recorder = Recorder(self._tape, self._storages, self._steering, pins, self._site.device)
+        recorder.keeps_scalars = True
+        if self._steering.splitting:
+            self._steering.splitting.marking = recorder.marking
+        if self._mark:
+            recorder.marking.enter(self._mark)
         for tensor in inputs:
             if (storage := recorder.storage_of(tensor)) is not None:
                 self._storages.count_outside(tensor, storage)
         self._steering.frame_id, first_node = id(sys._getframe()), _torch.sequence_number()
-        # Dynamo would trace a hook that a compiled submodule calls.
-        pack = partial(torch.compiler.disable(self._pack), recorder)
-        hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+        recording = Recording(recorder, call)
         call.stopwatch.mark()
         try:
-            with hooks, recorder, self._splitter or nullcontext():
+            with recording.running(), self._splitter or nullcontext():
                 output = forward()
         finally:
             self._tape.latest.clear()
@@ -95,21 +103,19 @@ class ForwardPass:
                 self._steering.splitting.close()
             escaped = self._storages.close()
         call.stopwatch.mark()
-        return output, self._finish(output, escaped, first_node, known)
-
-    def _pack(self, recorder: Recorder, tensor: Tensor) -> Handle | Kept:
-        save = recorder.save(tensor)
-        if save is None:
-            return Kept(tensor)
-        handle = Handle(self._call, save)
-        self._handles.append(weakref.ref(handle))
-        return handle
+        for value in recorder.marking.close(escaped, self._holdings.has):
+            self._holdings.discard(value)
+        return output, self._finish(output, recording.handles(), escaped, first_node, known)
 
     def _finish(
-        self, output: Any, escaped: list[Cell], first_node: int, known: Sequence[Route]
+        self,
+        output: Any,
+        handles: list[Handle],
+        escaped: list[Cell],
+        first_node: int,
+        known: Sequence[Route],
     ) -> Route:
         call, tape = self._call, self._tape
-        handles = [handle for reference in self._handles if (handle := reference()) is not None]
         saves = [handle.save for handle in handles]
         end = ending(tape, saves, escaped)
         choices = self._steering.splitting.made if self._steering.splitting else SplitChoices()

@@ -10,9 +10,9 @@ from torch import Tensor
 from .. import _torch
 from .._torch import Operator, Storage
 from ..errors import OffloadError
-from ..graph import SMALLEST_TRANSFER_BYTES, Link, Plan, ancestry
+from ..graph import SMALLEST_TRANSFER_BYTES, Link, Pin, Plan, ancestry
 from ..record.measure import Probe
-from ..record.replay import inputs_of, replay
+from ..record.replay import rebuild, replay
 from ..record.tape import Tape
 from ..transfer import Parcel, Store
 from .ledger import Ledger
@@ -30,7 +30,10 @@ class Served:
 class Holdings:
     """Roots stay recoverable at all times, so any other value can be dropped at any time."""
 
-    def __init__(self, tape: Tape, ledger: Ledger, stores: Sequence[Store]) -> None:
+    def __init__(
+        self, tape: Tape, ledger: Ledger, stores: Sequence[Store], requested: Sequence[Store] = ()
+    ) -> None:
+        """The ``requested`` stores take only pinned values."""
         self.tape = tape
         self.held: dict[int, Storage] = {}
         self.held_bytes = 0
@@ -45,7 +48,7 @@ class Holdings:
         self.probe: Probe | None = None
         self.replay_peak_bytes = 0
         self.ledger = ledger
-        self._stores = stores
+        self._stores, self._requested = stores, requested
         self._parcels: dict[int, tuple[int, Parcel]] = {}
         self._spare_roots: dict[int, Storage] = {}
         self._idle_roots: list[int] = []
@@ -62,9 +65,10 @@ class Holdings:
         self.held[value] = storage
 
     def offload(self, value: int, store_name: str) -> None:
-        link = next(n for n, store in enumerate(self._stores) if store.name == store_name)
+        stores = [*self._stores, *self._requested]
+        link = next(n for n, store in enumerate(stores) if store.name == store_name)
         if value in self.held and value not in self._parcels:
-            self._parcels[value] = link, self._stores[link].offload(self.held[value])
+            self._parcels[value] = link, stores[link].offload(self.held[value])
 
     def prefetch(self, value: int) -> None:
         storage = self._parcels[value][1].fetch()
@@ -215,27 +219,23 @@ class Holdings:
 
         ``known`` has more values to start from, and is left with those that ``keeps`` asks for.
         """
-        tape, made = self.tape, {} if known is None else known
+        made = {} if known is None else known
         present = self.held.keys() | self._parcels.keys() | made.keys()
-        chain = ancestry(tape.ops, tape.values, [wanted], present)
-        last_read = {value: index for index in chain for value in tape.ops[index].reads}
-        for index in chain:
-            op = tape.ops[index]
-            given = {v: made[v] if v in made else self._stored(v) for v in inputs_of(tape, index)}
-            if op.overwrites is not None:
-                given[op.overwrites] = given[op.overwrites].clone()
-            made.update(zip(op.makes, self.replay(index, op.func, *given.values()), strict=True))
-            for value in (*given, *op.makes):
-                if last_read.get(value, index) == index and value != wanted and not keeps(value):
-                    made.pop(value, None)
+        rebuild(self.tape, [wanted], made, self._stored, present, keeps, self.replay)
         return made[wanted] if wanted in made else self._stored(wanted)
 
+    def send(self, value: int) -> None:
+        """Start offloading a held value, if it is worth it and a store that it may use has room."""
+        contents = self.tape.values[value]
+        if contents.pin is Pin.KEEP or contents.nbytes < SMALLEST_TRANSFER_BYTES:
+            return
+        stores = [*self._stores, *(self._requested if contents.pin else ())]
+        if roomy := [store.name for store in stores if store.plannable_bytes() >= contents.nbytes]:
+            self.offload(value, contents.store if contents.store in roomy else roomy[0])
+
     def evict(self, value: int) -> bool:
-        """Move a held value to a store and wait, if it is worth it and one has room."""
-        nbytes = self.tape.values[value].nbytes
-        roomy = (store for store in self._stores if store.plannable_bytes() >= nbytes)
-        if nbytes >= SMALLEST_TRANSFER_BYTES and (store := next(roomy, None)):
-            self.offload(value, store.name)
+        """Move a held value to a store and wait, if ``send`` can."""
+        self.send(value)
         if value in self._parcels:
             self.release(value)
         return value in self._parcels
@@ -252,7 +252,8 @@ class Holdings:
         return storage
 
     def _is_root(self, value: int) -> bool:
-        return self.tape.values[value].producer is None
+        contents = self.tape.values[value]
+        return contents.producer is None or contents.stored
 
     def has(self, value: int) -> bool:
         return value in self.held or value in self._parcels

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import SMALLEST_TRANSFER_BYTES, Graph, StepKind
+from ..graph import SMALLEST_TRANSFER_BYTES, Graph, Pin, StepKind
 from ..plan import Trial
 from .program import Program
 
@@ -25,7 +25,8 @@ def least_forward(graph: Graph, can_offload: bool) -> Need:
     for root in graph.roots:
         value = graph.values[root]
         change[value.freed + 1] += value.nbytes
-        if can_offload and value.nbytes >= SMALLEST_TRANSFER_BYTES:
+        leaves = value.pin is Pin.OFFLOAD if value.pin else can_offload
+        if leaves and value.nbytes >= SMALLEST_TRANSFER_BYTES:
             change[value.freed + 2] -= value.nbytes
     profile += np.cumsum(change)[: len(profile)]
     worst = int(profile.argmax())

@@ -132,7 +132,8 @@ class Route:
     ) -> Program | None:
         """A program for the call that made this route, whose forward has stored ``present``."""
         began, graph = time.perf_counter(), self._graph(situation, links)
-        self._forward_needs[bool(links)] = least_forward(graph, bool(links))
+        can_offload = not all(link.on_request for link in links)
+        self._forward_needs[can_offload] = least_forward(graph, can_offload)
         values = (
             replace(v, storable=False)
             if v.storable and v.producer is not None and n not in present
@@ -237,7 +238,7 @@ class Route:
             planner, trial = Planner(graph), None
             budget = None if math.isinf(usable_bytes) else self._target(planner, usable_bytes)
             if budget is not None and planner.keep_all.price.peak_bytes <= budget:
-                return graph, planner.keep_all
+                return graph, planner.plan(budget) or planner.keep_all
             if self._seed and not search:
                 trial = planner.refit(self._seed, budget)
             if trial := trial or self._search(planner, usable_bytes):

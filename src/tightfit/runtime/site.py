@@ -17,16 +17,18 @@ from ..errors import BudgetError
 from ..graph import Link
 from ..options import Options
 from ..record.measure import Stopwatch
+from ..record.tape import Destination
 from ..record.weights import switch_to_copy
-from ..transfer import CudaStreams, DiskStore, HostStore, Store
+from ..transfer import DiskStore, Store
 from .footprint import Footprint, Weights
 from .holdings import Holdings
 from .ledger import Ledger
-from .limits import Limit, resolve_host_limit, resolve_limit
+from .limits import Limit, resolve_limit
 from .needs import STEPPING_PLACE, Need
 from .pool import Pool
 from .program import Program
 from .route import Route
+from .stores import open_stores, store_for
 from .tally import Tally
 
 _AUTO_SECONDS = 2.0
@@ -53,17 +55,6 @@ class Outcome:
         return "cautious" if self.program.graph.restart else "planned"
 
 
-def open_stores(options: Options, device: torch.device) -> list[Store]:
-    """The places to offload to, fastest first."""
-    streams = CudaStreams(device) if device.type == "cuda" else None
-    stores: list[Store] = []
-    if streams and options.host:
-        stores.append(HostStore(streams, resolve_host_limit(options.host_limit)))
-    if options.disk:
-        stores.append(DiskStore(options.disk, streams))
-    return stores
-
-
 class Site:
     def __init__(
         self,
@@ -77,7 +68,9 @@ class Site:
         self.model, self.optimizers = weakref.ref(model), optimizers
         self.pool = Pool(device, self)
         self.stores = open_stores(options, device)
-        self._links = [store.link for store in self.stores]
+        self.requested: list[Store] = []
+        """The stores that only the user's own offloads asked for."""
+        self.links()  # Probes the stores now, and not in the first step.
         self.outcome: Outcome | None = None
         self.tally = Tally()
         self.split_epsilon = 0.0
@@ -123,15 +116,30 @@ class Site:
             self.device, optimizers, self.ledger.live_bytes, waiting
         )
 
+    def request(self, destination: Destination) -> str:
+        """Make sure that there is a store for the destination, and return its name."""
+        if destination.disk is None and self.stores:
+            return self.stores[0].name
+        if destination.disk and any(isinstance(store, DiskStore) for store in self.stores):
+            return DiskStore.name
+        store = store_for(destination, self.device)
+        if all(store.name != other.name for other in (*self.stores, *self.requested)):
+            self.requested.append(store)
+        return store.name
+
     def links(self) -> tuple[Link, ...]:
         """The stores as the planner sees them, with the room that they have now."""
         return tuple(
-            replace(link, capacity_bytes=min(link.capacity_bytes, store.plannable_bytes()))
-            for link, store in zip(self._links, self.stores, strict=True)
+            replace(
+                store.link,
+                capacity_bytes=min(store.link.capacity_bytes, store.plannable_bytes()),
+                on_request=store in self.requested,
+            )
+            for store in (*self.stores, *self.requested)
         )
 
     def has_room(self, program: Program) -> bool:
-        needs = zip(self.stores, program.link_bytes, strict=False)
+        needs = zip((*self.stores, *self.requested), program.link_bytes, strict=False)
         return all(nbytes <= store.plannable_bytes() for store, nbytes in needs)
 
     def held_bytes(self, excluding: Holdings | None = None) -> int:

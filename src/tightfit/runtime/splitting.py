@@ -8,6 +8,7 @@ from .. import _torch
 from .._torch import Storage
 from ..errors import BudgetError
 from ..graph import Extent, Source, Split, SplitChoices
+from ..record.marks import Marking
 from ..record.origin import user_stack_level
 from ..units import format_bytes
 from .accounts import Accounts
@@ -65,12 +66,17 @@ class Splitting:
         self._site, self._weights = site, weights
         self._forward: tuple[Accounts, Holdings] | None = accounts, holdings
         self._ops = 0
+        self.marking: Marking | None = None
 
     def close(self) -> None:
         assert self._forward is not None
         self._ops, self._forward = len(self._forward[1].tape.ops), None
+        self.marking = None
 
     def defers(self, source: Source, nbytes: int) -> bool:
+        # A region's tensors never exist whole, so they could be neither kept nor offloaded.
+        if self.marking and any(mark.pins_saves for mark in self.marking.marks):
+            return False
         given = self.given.deferred if self.given else set()
         return self._decide(source, nbytes, _REGION_COPIES, given, self.made.deferred)
 
@@ -80,9 +86,11 @@ class Splitting:
         self._site.split_epsilon = max(self._site.split_epsilon, tied * sys.float_info.epsilon)
         return tied
 
-    def chunk_rows(self, sources: Sequence[Source], extent: Extent) -> int | None:
+    def chunk_rows(self, sources: Sequence[Source], extent: Extent, repeats: bool) -> int | None:
         if self._forward is None:
             return self._rows_after_forward(extent)
+        if repeats and self.marking and any(mark.pins_matmuls for mark in self.marking.marks):
+            return None
         rows: int | None
         if self.given and (expected := self._waiting.get(tuple(sources))):
             rows = extent.rows_within(expected.pop().chunk_bytes)

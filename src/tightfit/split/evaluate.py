@@ -76,7 +76,7 @@ class _Split(torch.autograd.Function):
             seeds = (None, *seeds[1:])
         if any(seed is not None for seed in seeds):
             if not ctx.planned:  # Another forward may have taken the room since.
-                chunk_rows = scope.policy.chunk_rows((), extent)
+                chunk_rows = scope.policy.chunk_rows((), extent, repeats=False)
             more = chunks.gradients(region, chunk_rows, inputs, needed, seeds)
             totals = [
                 total if extra is None else extra if total is None else total.add_(extra)

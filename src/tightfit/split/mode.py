@@ -120,7 +120,7 @@ class Splitter(TorchFunctionMode):
         with _torch.without_function_modes():
             call = call_of(func, args, kwargs, self._device)
             extent = sized([attention_node(call, given, for_real=False)])
-            chunk_rows = self._scope.policy.chunk_rows([self._source], extent)
+            chunk_rows = self._scope.policy.chunk_rows([self._source], extent, repeats=True)
             require(chunk_rows)
             node = self._begin(attention_node(call, given, for_real=True))
             results = chunked([node], chunk_rows=chunk_rows)

@@ -34,14 +34,15 @@ def chunked(
     region, inputs = build(nodes, total)
     extent = extent_of(region, inputs)
     sources = sources_of(members, scope)
-    chunk_rows = chunk_rows or scope.policy.chunk_rows(sources, extent)
-    if chunk_rows is None:
-        return None
     differentiable = any(node.requires_grad for node in ends)
     # Without the loss scale, which only backward knows, float16 gradients would underflow.
     at_once = total is not None and total.requires_grad and torch.float16 not in region.dtypes
+    repeats = differentiable and not at_once
+    chunk_rows = chunk_rows or scope.policy.chunk_rows(sources, extent, repeats)
+    if chunk_rows is None:
+        return None
     epsilon = max((torch.finfo(t).eps for t in region.dtypes if t.is_floating_point), default=0.0)
-    scope.policy.splits(sources, extent, chunk_rows, differentiable and not at_once, epsilon)
+    scope.policy.splits(sources, extent, chunk_rows, repeats, epsilon)
     between = [*filter(None, [total]), *(parent for node in nodes for parent in node.parents)]
     for member in ancestors(between):
         member.bypassed |= differentiable

@@ -20,7 +20,7 @@ class Policy(Protocol):
     def ties(self, source: Source, nbytes: int) -> bool:
         """Whether the uses of an embedding of this size should share one gradient buffer."""
 
-    def chunk_rows(self, sources: Sequence[Source], extent: Extent) -> int | None:
+    def chunk_rows(self, sources: Sequence[Source], extent: Extent, repeats: bool) -> int | None:
         """The rows in a chunk, or None to run the region as the user wrote it."""
 
     def splits(

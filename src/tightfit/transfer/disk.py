@@ -37,23 +37,27 @@ _TAX_PER_IO_SECOND = 3.0
 """Compute threads meet at barriers, so pausing one of them for I/O pauses them all."""
 
 
-def spill_folder(choice: str | os.PathLike[str] | None) -> Path:
-    """Check the user's folder, or find one on a real disk."""
+def spill_folder(
+    choice: str | os.PathLike[str] | None,
+    option: str = "offload",
+    words: str = "one of True, False and 'auto'",
+) -> Path:
+    """Check the user's folder, or find one on a real disk. The rest is for messages."""
     if choice is None:
         for folder in (Path(tempfile.gettempdir()), Path("/var/tmp"), Path.home()):
             if folder.is_dir() and os.access(folder, os.W_OK) and not _ram_backing(folder):
                 return folder
-        raise ValueError("No temporary folder is on a real disk. Pass offload='/path/to/a/disk'.")
+        raise ValueError(f"No temporary folder is on a real disk. Pass {option}='/path/to/a/disk'.")
     folder = Path(choice).expanduser().absolute()
     if not folder.is_dir():
         raise ValueError(
-            f"offload={os.fspath(choice)!r} is not a folder. Pass an existing folder on a disk, "
-            "or one of True, False and 'auto'."
+            f"{option}={os.fspath(choice)!r} is not a folder. Pass an existing folder on a disk, "
+            f"or {words}."
         )
     if backing := _ram_backing(folder):
         raise ValueError(
-            f"offload={os.fspath(choice)!r} is on {backing}, which lives in RAM, so spilling there "
-            "would free nothing. Pass a folder on a real disk."
+            f"{option}={os.fspath(choice)!r} is on {backing}, which lives in RAM, so spilling "
+            "there would free nothing. Pass a folder on a real disk."
         )
     return folder
 
@@ -172,7 +176,7 @@ def _parts(data: Tensor, pieces: list[range], most: int) -> Iterator[tuple[Tenso
 class _DiskParcel(Parcel):
     def __init__(self, store: DiskStore, storage: Storage) -> None:
         self._store = store
-        self._flight: tuple[Storage, Future[None]] | None = None
+        self._flight: tuple[list[Storage], Future[None]] | None = None
         self._pieces: list[range] = []
         self._nbytes = storage.nbytes()
         self._lead = 0
@@ -180,7 +184,7 @@ class _DiskParcel(Parcel):
         if not store.streams:
             self._lead = _torch.read_only_address(as_bytes(storage)) % PAGE_BYTES
         self._pieces = store.reserve(self._lead + self._nbytes)
-        self._flight = storage, store.outward.start(storage, self._pieces)
+        self._flight = [storage], store.outward.start(storage, self._pieces)
 
     def wait(self) -> None:
         if self._flight:
@@ -193,6 +197,11 @@ class _DiskParcel(Parcel):
                 ) from error
             self._flight = None
 
+    def let_go_when_sent(self) -> None:
+        if self._flight:
+            buffers, copy = self._flight
+            copy.add_done_callback(lambda _: buffers.clear())
+
     def fetch(self) -> Storage:
         self.wait()
         store = self._store
@@ -201,7 +210,7 @@ class _DiskParcel(Parcel):
         if not store.streams:
             start = -storage.data_ptr() % PAGE_BYTES + self._lead
             storage = storage[start : start + self._nbytes]
-        self._flight = storage, store.inward.start(storage, self._pieces)
+        self._flight = [storage], store.inward.start(storage, self._pieces)
         return storage
 
     def __del__(self) -> None:
@@ -210,8 +219,8 @@ class _DiskParcel(Parcel):
             finish()
         else:
             # A finalizer must not block: it may be running on the very thread that copies.
-            storage, copy = self._flight
-            copy.add_done_callback(partial(finish, storage))
+            buffers, copy = self._flight
+            copy.add_done_callback(partial(finish, buffers))
 
 
 def _give_back(space: Space, pieces: list[range], *_kept_alive_until_now: object) -> None:

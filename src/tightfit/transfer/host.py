@@ -74,7 +74,7 @@ class _HostParcel(Parcel):
     def __init__(self, store: HostStore, storage: Storage) -> None:
         self._store = store
         self._nbytes = storage.nbytes()
-        self._flight: tuple[Storage, Stream, Any] | None = None
+        self._flight: tuple[list[Storage], Stream, Any] | None = None
         """The device buffer of the running copy, the stream that owns it, and the copy's end."""
         self._pieces: list[range] = []
         self._pieces = store.reserve(self._nbytes)
@@ -92,6 +92,10 @@ class _HostParcel(Parcel):
             if (current := self._store.streams.current()) != owner:
                 current.wait_event(done)
             self._flight = None
+
+    def let_go_when_sent(self) -> None:
+        if self._flight:
+            self._store.streams.when_idle(self._store.outward, self._flight[0].clear)
 
     def fetch(self) -> Storage:
         store = self._store
@@ -112,7 +116,7 @@ class _HostParcel(Parcel):
                 streams.copy(target, source, lane)
         finally:
             done = lane.record_event()
-            self._flight = storage, owner, done
+            self._flight = [storage], owner, done
         return done
 
     def __del__(self) -> None:

@@ -31,6 +31,10 @@ class Parcel(ABC):
         """Order all later compute after the copy in flight, in whichever direction."""
 
     @abstractmethod
+    def let_go_when_sent(self) -> None:
+        """Free the original as soon as its copy out is over, even if nobody waits for that."""
+
+    @abstractmethod
     def fetch(self) -> Storage:
         """Start copying back. The result may be read after ``wait``."""
 

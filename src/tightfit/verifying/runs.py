@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..errors import VerificationError
+from ..manual.blocks import marks_suspended
 from ..record.tensors import leaves
 from ..runtime.controller import Controller
 from ..wrapper import BudgetedForward
@@ -49,7 +51,8 @@ def verified(
     def run(under: Controller | None) -> Observed:
         snapshot.restore(gradients=False)
         wrapper.use(under)
-        return _observe(model, step, snapshot)
+        with nullcontext() if under else marks_suspended():
+            return _observe(model, step, snapshot)
 
     try:
         for other in owns:

@@ -1,0 +1,1 @@
+"""Marks on modules and functions, and running them where there is no budget."""

@@ -1,0 +1,100 @@
+"""Puts marks on modules and functions."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+from ..graph import Pin
+from ..record.marks import Mark
+from ..record.tensors import leaves
+from ..standins import ForwardStandIn
+from .blocks import block
+
+Key = tuple[str, str]
+"""The function that set a mark, and the module's name in the one that this function was given."""
+
+
+class MarkedForward(ForwardStandIn):
+    attribute = "_tightfit_marks"
+
+    def __init__(self, model: nn.Module, inner: Callable[..., Any] | None) -> None:
+        super().__init__(model, inner)
+        self.marks: dict[Key, Mark] = {}
+        """Outermost first."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        marks = list(self.marks.values())
+        return _run(marks, self.__wrapped__, self.model, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MarkedForward, (self.model, self.inner), {"marks": self.marks}
+
+
+def set_mark(module: nn.Module, key: Key, mark: Mark | None) -> None:
+    """Replace the mark that the module has under this key."""
+    wrapper = MarkedForward.of(module)
+    if wrapper is None and mark is not None:
+        wrapper = MarkedForward(module, None)
+        wrapper.attach(innermost=True)
+    if wrapper is not None:
+        marks = {other: kept for other, kept in wrapper.marks.items() if other != key}
+        marks |= {key: mark} if mark else {}
+        wrapper.marks = dict(sorted(marks.items(), key=_depth))
+        if not marks:
+            wrapper.detach()
+
+
+def set_marks_within(root: nn.Module, setter: str, marks: Mapping[nn.Module, Mark]) -> None:
+    """Replace all that an earlier call of ``setter`` for this root has put on its submodules."""
+    for name, module in list(root.named_modules())[1:]:
+        set_mark(module, (setter, name), marks.get(module))
+
+
+def clear_marks(modules: Iterable[nn.Module]) -> None:
+    for wrapper in filter(None, map(MarkedForward.of, modules)):
+        wrapper.marks = {}
+        wrapper.detach()
+
+
+def marked_function(function: Callable[..., Any], mark: Mark) -> Callable[..., Any]:
+    owner = getattr(function, "__self__", None)
+
+    @wraps(function)
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        return _run([mark], function, owner if isinstance(owner, nn.Module) else None, args, kwargs)
+
+    return marked
+
+
+def _depth(entry: tuple[Key, Mark]) -> int:
+    """Offloading everything takes what a checkpoint stores. The rest take from what it drops."""
+    (_, name), mark = entry
+    return 3 if name else 0 if mark.results is Pin.OFFLOAD else 2 if mark.linear else 1
+
+
+def _run(
+    marks: Sequence[Mark],
+    function: Callable[..., Any],
+    module: nn.Module | None,
+    args: Any,
+    kwargs: dict[str, Any],
+) -> Any:
+    if not (marks and torch.is_grad_enabled()) or torch.compiler.is_exporting():
+        return function(*args, **kwargs)
+    if torch.compiler.is_compiling():
+        if len(marks) == 1 and marks[0].recompute and marks[0].only_recomputes:
+            # The compiler has a recompute of its own, which it takes this call as a request for.
+            options: Any = {"context_fn": marks[0].context_fn or noop_context_fn}
+            return checkpoint(partial(function, **kwargs), *args, use_reentrant=False, **options)
+        return torch.compiler.disable(_run)(marks, function, module, args, kwargs)
+    inputs = [item for item in leaves((args, kwargs)) if isinstance(item, Tensor)]
+    weight = next(module.parameters(), None) if module is not None else None
+    with ExitStack() as stack:
+        for mark in marks:
+            stack.enter_context(block(mark, inputs, weight))
+        return function(*args, **kwargs)

@@ -1,0 +1,72 @@
+"""A forward call while it is being recorded, whether under a budget or as a manual block."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from ..record.recorder import Recorder
+from .handles import Handle, Kept, Source, unpack
+
+
+class _Thread(threading.local):
+    recording: "Recording | None" = None
+
+
+_thread = _Thread()
+
+
+def current_recording() -> "Recording | None":
+    return _thread.recording
+
+
+def forget_recording() -> None:
+    """After a Ctrl-C, which may have landed between two steps of the clean-up."""
+    _thread.recording = None
+
+
+class Recording:
+    def __init__(self, recorder: Recorder, source: Source) -> None:
+        self.recorder, self.source = recorder, source
+        self._handles: list[weakref.ref[Handle]] = []
+        # Autograd keeps the hook beside each handle, so it must not keep the recording alive.
+        self._hook = partial(_untraced_pack(), weakref.proxy(self))
+
+    def hooks(self) -> AbstractContextManager[None]:
+        return torch.autograd.graph.saved_tensors_hooks(self._hook, unpack)
+
+    def has_the_hooks(self) -> bool:
+        return _torch.innermost_saved_tensor_hooks() == (self._hook, unpack)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            _thread.recording = self
+            with self.hooks(), self.recorder:
+                yield
+        finally:
+            _thread.recording = None
+
+    def handles(self) -> list[Handle]:
+        """Those that autograd still holds."""
+        return [handle for reference in self._handles if (handle := reference()) is not None]
+
+    def pack(self, tensor: Tensor) -> Handle | Kept:
+        save = self.recorder.save(tensor)
+        if save is None:
+            return Kept(tensor)
+        handle = Handle(self.source, save)
+        self._handles.append(weakref.ref(handle))
+        return handle
+
+
+@cache
+def _untraced_pack() -> Callable[[Recording, Tensor], Handle | Kept]:
+    """Dynamo would trace a hook that a compiled submodule calls."""
+    pack: Callable[[Recording, Tensor], Handle | Kept] = torch.compiler.disable(Recording.pack)
+    return pack
