@@ -1,6 +1,9 @@
 """Trains a model with and without tightfit, and compares everything."""
 
 import copy
+import gc
+import time
+import weakref
 from collections import Counter
 
 import pytest
@@ -10,6 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tightfit
 from tightfit import _torch
+from tightfit.manual.traffic import traffic_on
+from tightfit.manual.wrapper import MarkedForward
+from tightfit.record.tensors import arguments_tensors
 
 ROWS, WIDTH = 256, 64  # Activations of 64 KiB: large enough to offload.
 
@@ -147,6 +153,47 @@ def allocator_peak(model, step=one_step):
         live += change
         peak = max(peak, live)
     return peak
+
+
+def stored_bytes(forward):
+    """What is still on the device, of all that `forward()` made, once its copies out are over."""
+    made = []
+
+    class Noting(TorchDispatchMode):
+        @classmethod
+        def ignore_compile_internals(cls):
+            return True
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            given = [t.untyped_storage() for t in arguments_tensors(args)]
+            storages = (t.untyped_storage() for t in arguments_tensors([result]))
+            if func is not torch.ops.aten.set_.source_Storage_storage_offset:
+                made.extend(weakref.ref(s) for s in storages if s not in given)
+            return result
+
+    with Noting():
+        output = forward()
+    for slot in list(traffic_on(torch.device("cpu"))._away):
+        slot.parcel.wait()
+    time.sleep(0.02)  # The thread that copied lets go just after it has reported the end.
+    gc.collect()
+    assert output is not None
+    return sum(storage.nbytes() for storage in {ref() for ref in made} - {None})
+
+
+def backward_counts(model, steps=1, x=None):
+    """The operators of the last of these steps' backward."""
+    for _ in range(steps):
+        model.zero_grad()
+        loss = model(batch() if x is None else x)
+        with CountOps() as ops:
+            loss.backward()
+    return ops.counts
+
+
+def marked(model):
+    return [name for name, module in model.named_modules() if MarkedForward.of(module)]
 
 
 class CountOps(TorchDispatchMode):

@@ -74,7 +74,7 @@ def test_a_change_to_what_a_block_is_recomputed_from_raises(write):
     model.blocks[0].requires_grad_(False)
     loss = model(x)
     write(model, x)
-    with pytest.raises(RuntimeError, match="recomputed|freed or resized"):
+    with pytest.raises(RuntimeError, match=r"recomputed|freed or resized"):
         loss.backward()
     one_step(model)
 

@@ -1,6 +1,6 @@
 """One line makes PyTorch training fit in a memory budget."""
 
-from . import policies
+from . import fx, policies
 from .api import apply, remove, report, verify
 from .errors import BudgetError, OffloadError, VerificationError
 from .manual.api import checkpoint, offload
@@ -15,6 +15,7 @@ __all__ = [
     "VerificationError",
     "apply",
     "checkpoint",
+    "fx",
     "offload",
     "policies",
     "remove",

@@ -4,6 +4,7 @@
 """
 
 import importlib
+import re
 import threading
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -16,14 +17,17 @@ import torch
 import torch.nn.attention
 import torch.utils.checkpoint
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _get_current_dispatch_mode,
     _pop_mode_temporarily,
 )
+from torch.utils._pytree import tree_map_only
 
 _C: Any = torch._C
 T = TypeVar("T", bound=torch.Tensor)
+F = TypeVar("F", bound=Callable[..., Any])
 
 _VMAP_MODE = _C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))  # Batched backward sets it.
 
@@ -61,6 +65,12 @@ def load_lazy_parts() -> None:
     importlib.import_module("torch._dynamo")
 
 
+def never_compiled(function: F) -> F:
+    """``torch.compiler.disable``, without importing Dynamo before the first call."""
+    disabled: F = torch._disable_dynamo(function)  # type: ignore[assignment]
+    return disabled
+
+
 def is_tracing() -> bool:
     """Whether ``torch.fx`` or TorchScript is tracing the running code."""
     return bool(torch.fx._symbolic_trace.is_fx_symbolic_tracing() or _C._is_tracing())
@@ -89,7 +99,7 @@ def is_composite(func: Operator) -> bool:
     if not _C._dispatch_has_kernel(func.name()):
         return False
     has_kernel = partial(_C._dispatch_has_kernel_for_dispatch_key, func.name())
-    return bool(has_kernel("CompositeImplicitAutograd") and not has_kernel("Autograd"))
+    return bool(has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"))
 
 
 def run_in_parts(func: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -337,6 +347,47 @@ def modules_wrapped_by(policy: Any, model: torch.nn.Module) -> list[torch.nn.Mod
 
     checkpoint_wrapper.apply_activation_checkpointing(model, note, auto_wrap_policy=policy)
     return picked
+
+
+# torch.fx and fake tensors.
+
+FAKE_ERRORS = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
+
+
+def fake_mode() -> Any:
+    """A mode that also takes the real tensors which a module holds as plain attributes."""
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], nested: Any) -> Any:
+    return tree_map_only(torch.Tensor, function, nested)
+
+
+def code_by_node(body: list[str]) -> list[str]:
+    """Cut what ``on_generate_code`` is given at the comment that begins each node's code."""
+    return re.split(r"(?m)^(?=# COUNTER: \d+$)", "".join(body))[1:]
+
+
+def state_beside_graph(module: torch.fx.GraphModule) -> dict[str, Any]:
+    return {name: item for name, item in vars(module).items() if name != "_graph"}
+
+
+def codegen_of(graph: torch.fx.Graph) -> object:
+    """It holds the calling convention, such as that of nested inputs."""
+    return graph._codegen
+
+
+def importable_name(function: Callable[..., Any]) -> str:
+    """The name by which generated code calls it. Pickle cannot find all of torch's own."""
+    return torch.fx.node._get_qualified_name(function)
 
 
 # Deferred tensors.

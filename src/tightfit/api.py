@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from . import _torch
 from .manual.rules import Policy, mark_for, parse_policy
 from .manual.wrapper import clear_marks, set_marks_within
-from .options import parse_budget, parse_options
+from .options import parse_budget, parse_options, require_optimizer
 from .record.marks import Mark
 from .record.tape import Destination
 from .reporting import Report, build_report
@@ -57,11 +57,7 @@ def apply(
         TypeError, ValueError: An argument is not valid. The model is left untouched.
     """
     _require_module(model)
-    if optimizer is not None and not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"optimizer= takes a torch optimizer, not {type(optimizer).__name__}. "
-            "Pass one such as torch.optim.AdamW(model.parameters()), or leave it out."
-        )
+    require_optimizer(optimizer)
     options, parsed = (
         parse_options(budget, offload, host_limit, split),
         parse_policy(policy, [model]),

@@ -10,6 +10,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Literal
 
+from torch.optim import Optimizer
+
 from .record.marks import Mark
 from .record.tape import Destination
 from .transfer import spill_folder
@@ -50,6 +52,14 @@ def parse_options(budget: object, offload: object, host_limit: object, split: ob
     return Options(
         parse_budget(budget), offload is not False, disk, _parse_limit(host_limit), split
     )
+
+
+def require_optimizer(optimizer: object) -> None:
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer= takes a torch optimizer, not {type(optimizer).__name__}. "
+            "Pass one such as torch.optim.AdamW(model.parameters()), or leave it out."
+        )
 
 
 def parse_destination(to: object, host_limit: object) -> Destination:

@@ -137,6 +137,7 @@ def _blocks_of(target: object, selector: object, policy: object) -> list[nn.Modu
 
 
 def _marked(target: Target, blocks: list[nn.Module] | None, setter: str, mark: Mark) -> Target:
+    _torch.load_lazy_parts()
     if blocks is None:
         return cast(Target, marked_function(cast(Any, target), mark))
     for block in blocks:

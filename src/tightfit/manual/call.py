@@ -1,5 +1,6 @@
 """A marked block that runs with no budget: it has a tape of its own, and needs no plan."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -196,7 +197,7 @@ class _Call:
                     slots[value] = Slot(self.traffic, tape.values[value].nbytes)
                     slots[value].refill = refill
                 else:
-                    slots[value].feeds_replays = True
+                    slots[value].readers.append(weakref.ref(refill))
                 refill.outputs[value] = slots[value]
             refill.inputs = {value: slots[value] for value in block.inputs if value in slots}
         for handle in handles:
@@ -207,5 +208,5 @@ class _Call:
             nodes = min(s.first_node for s in outputs), max(s.last_node for s in outputs)
             for slot in refill.inputs.values():
                 slot.needed_by(*nodes)
-                slot.feeds_replays = True
+                slot.readers.append(weakref.ref(refill))
         return refills

@@ -57,7 +57,8 @@ class Slot:
         self.parcel: Parcel | None = None
         self.outbound = False
         """It has been handed in to be offloaded."""
-        self.feeds_replays = False
+        self.readers: list[weakref.ref[Refill]] = []
+        """A refill lives for as long as it may still run."""
         self.first_node, self.last_node = math.inf, -math.inf
         """The range of the nodes that need it."""
         self._original: weakref.ref[Storage] | None = None
@@ -108,7 +109,8 @@ class Slot:
         with _torch.unrecorded() if current_recording() else nullcontext():
             self.lender.reach(handle.save.node_number)
             storage = self.contents()
-            if self.feeds_replays and _torch.may_overwrite_saved(_torch.running_node()):
+            read_again = any(reader() for reader in self.readers)
+            if read_again and _torch.may_overwrite_saved(_torch.running_node()):
                 storage = storage.clone()
         _torch.disarm(storage)
         return storage

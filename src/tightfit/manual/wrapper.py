@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, noop_context_fn
+from torch.utils.checkpoint import checkpoint
 
+from .. import _torch
 from ..graph import Pin
 from ..record.marks import Mark
 from ..record.tensors import leaves
@@ -28,8 +29,9 @@ class MarkedForward(ForwardStandIn):
         """Outermost first."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        marks = list(self.marks.values())
-        return _run(marks, self.__wrapped__, self.model, args, kwargs)
+        # Dynamo cannot trace the making of a bound method.
+        forward = self.inner or partial(type(self.model).forward, self.model)
+        return _run(list(self.marks.values()), forward, self.model, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MarkedForward, (self.model, self.inner), {"marks": self.marks}
@@ -86,12 +88,22 @@ def _run(
 ) -> Any:
     if not (marks and torch.is_grad_enabled()) or torch.compiler.is_exporting():
         return function(*args, **kwargs)
-    if torch.compiler.is_compiling():
-        if len(marks) == 1 and marks[0].recompute and marks[0].only_recomputes:
-            # The compiler has a recompute of its own, which it takes this call as a request for.
-            options: Any = {"context_fn": marks[0].context_fn or noop_context_fn}
-            return checkpoint(partial(function, **kwargs), *args, use_reentrant=False, **options)
-        return torch.compiler.disable(_run)(marks, function, module, args, kwargs)
+    plain = len(marks) == 1 and marks[0].recompute and marks[0].only_recomputes
+    if plain and torch.compiler.is_compiling():
+        # The compiler has a recompute of its own, and takes this call as a request for it.
+        options: Any = {"context_fn": marks[0].context_fn} if marks[0].context_fn else {}
+        return checkpoint(partial(function, **kwargs), *args, use_reentrant=False, **options)
+    return _record(marks, function, module, args, kwargs)
+
+
+@_torch.never_compiled
+def _record(
+    marks: Sequence[Mark],
+    function: Callable[..., Any],
+    module: nn.Module | None,
+    args: Any,
+    kwargs: dict[str, Any],
+) -> Any:
     inputs = [item for item in leaves((args, kwargs)) if isinstance(item, Tensor)]
     weight = next(module.parameters(), None) if module is not None else None
     with ExitStack() as stack:

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..graph import Graph
 from .schedule import FORWARD, Choices
 from .segments import Segments
 
 _KEEP_ALL = -1
+_SLOTS = 200
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,9 @@ class Schedule:
     saved_from: tuple[int, ...]
     output_from: tuple[int, ...]
     seconds: float
+    checkpoints: tuple[range, ...]
+    """The same as runs of segments that are checkpointed, each within or apart from the others."""
+    depth: int
 
 
 class Rotor:
@@ -86,19 +89,22 @@ class Rotor:
         if seconds == np.inf:
             return None
         saved_from, output_from = [0] * self.size, [0] * self.size
-        problems = [(0, self.size - 1, slots)]
+        checkpoints, deepest = [], 0
+        problems = [(0, self.size - 1, slots, 0)]
         while problems:
-            first, last, memory = problems.pop()
-            cut = int(self.move[first, last, memory])
+            first, last, memory, depth = problems.pop()
+            cut, deepest = int(self.move[first, last, memory]), max(deepest, depth)
             if cut == _KEEP_ALL:
                 saved_from[first] = last
                 output_from[first] = max(output_from[first], last)
                 if first < last:
-                    problems.append((first + 1, last, memory - self.saved[first]))
+                    problems.append((first + 1, last, memory - self.saved[first], depth))
             else:
                 output_from[cut] = last
-                problems += [(first, cut, memory), (cut + 1, last, memory - self.output[cut])]
-        return Schedule(tuple(saved_from), tuple(output_from), seconds)
+                checkpoints.append(range(first, cut + 1))
+                problems.append((first, cut, memory, depth + 1))
+                problems.append((cut + 1, last, memory - self.output[cut], depth))
+        return Schedule(tuple(saved_from), tuple(output_from), seconds, tuple(checkpoints), deepest)
 
     def schedules(self) -> Iterator[Schedule]:
         """Each schedule that is faster than all that need less memory, smallest first."""
@@ -109,16 +115,19 @@ class Rotor:
                 yield schedule
 
 
-def rotor_choices(segments: Segments, seconds: Sequence[float], slots: int = 200) -> list[Choices]:
+def rotor_schedules(segments: Segments, seconds: Sequence[float]) -> list[Schedule]:
     """Rotor's schedules for a graph read as a chain, smallest first."""
-    graph = segments.graph
-    chain = _as_chain(graph, segments, seconds)
+    chain = as_chain(segments, seconds)
     most = sum(part.saved_bytes for part in chain) + max(part.backward_bytes for part in chain)
-    rotor = Rotor(chain, max(1, -(-most // slots)), slots + len(chain))
+    return list(Rotor(chain, max(1, -(-most // _SLOTS)), _SLOTS + len(chain)).schedules())
 
+
+def rotor_choices(segments: Segments, seconds: Sequence[float]) -> list[Choices]:
+    """The same as choices for each value."""
+    graph = segments.graph
     # A sweep that ends in segment n runs when backward reaches n; the first sweep is forward.
     stage_segments = [-segments.of_op[stage.op] for stage in graph.stages]
-    reached = np.searchsorted(np.maximum.accumulate(stage_segments), -np.arange(len(chain)))
+    reached = np.searchsorted(np.maximum.accumulate(stage_segments), -np.arange(len(segments)))
     reached[-1] = FORWARD
     owner = np.array(segments.of_value)
     is_input = np.isin(np.arange(len(owner)), list(segments.inputs))
@@ -130,12 +139,12 @@ def rotor_choices(segments: Segments, seconds: Sequence[float], slots: int = 200
                 reached[np.array(schedule.saved_from)][owner],
             ).tolist()
         )
-        for schedule in rotor.schedules()
+        for schedule in rotor_schedules(segments, seconds)
     ]
 
 
-def _as_chain(graph: Graph, segments: Segments, seconds: Sequence[float]) -> list[Segment]:
-    size = len(segments)
+def as_chain(segments: Segments, seconds: Sequence[float]) -> list[Segment]:
+    graph, size = segments.graph, len(segments)
     times = [0.0] * size
     output, saved, forward, entry, backward = ([0] * size for _ in range(5))
     for op, segment, op_seconds in zip(graph.ops, segments.of_op, seconds, strict=False):

@@ -78,7 +78,7 @@ class _Open(NamedTuple):
 class Marking:
     """Follows the blocks of one recording."""
 
-    def __init__(self, tape: Tape, storages: Storages, keeper: PinKeeper) -> None:
+    def __init__(self, tape: Tape, storages: Storages, keeper: PinKeeper, planned: bool) -> None:
         self.whole = Block(0)
         """The whole tape, with the blocks that recompute inside it."""
         self.used = False
@@ -87,6 +87,7 @@ class Marking:
         self.stores = False
         """One that is open now keeps or offloads something."""
         self._tape, self._storages, self._keeper = tape, storages, keeper
+        self._planned = planned
         self._open: list[_Open] = []
         self._context: RecomputeContext | None = None
         self._insisted: set[int] = set()
@@ -114,7 +115,7 @@ class Marking:
         self._sum_up()
         if left.mark.recompute and not self.recomputes:
             self._pin_interior(left)
-        elif pin := left.mark.results:
+        elif (pin := left.mark.results) and (self.recomputes or self._planned):
             # Otherwise the recompute of what follows would run the block again to get these.
             for cell, storage in self._outputs(left):
                 if self._tape.values[cell.value].producer is not None:

@@ -108,7 +108,7 @@ def facts_of(func: _torch.Operator) -> Facts:
     ]
     aliases = any(result.alias_info is not None for result in schema.returns)
     relabels = torch.Tag.inplace_view in func.tags and not name.startswith("resize")
-    if (aliases and not declared) or relabels or name in _UNDECLARED_VIEWS:
+    if (aliases and not declared) or relabels or name in _UNDECLARED_VIEWS or namespace == "prim":
         return Facts(str(func), is_view=True, may_copy=_torch.is_composite(func))
 
     known = name in _REPLAYABLE or name.removesuffix("_") in _REPLAYABLE

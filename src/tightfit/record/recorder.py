@@ -40,19 +40,19 @@ class Recorder(_torch.DispatchMode):
         director: Director,
         keeper: PinKeeper,
         device: torch.device,
+        planned: bool = False,
     ) -> None:
+        """With ``planned``, any value may come to be recomputed, inside a checkpoint or not."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.tape = tape
         self.storages = storages
-        self.marking = Marking(tape, storages, keeper)
+        self.marking = Marking(tape, storages, keeper, planned)
+        self._planned = planned
         storages.repinned = keeper.pinned
         self.captures = True
         """Whether operators are written down so that they can be replayed."""
-        self.keeps_scalars = False
-        """Make a root of a scalar that sums a tensor up, such as float8's max-abs. No budget is
-        tight enough for that to be worth recomputing."""
         self._director = director
-        self._device = device
+        self.device = device
         self._stream = _torch.current_stream_id(device)
         self._default_dtype = torch.get_default_dtype()
         self._routine_numbers = range(0)
@@ -71,8 +71,11 @@ class Recorder(_torch.DispatchMode):
 
     def storage_of(self, tensor: Tensor) -> Storage | None:
         """The tensor's storage, if it is one that we can follow."""
-        followed = is_plain(tensor) and tensor.device == self._device
+        followed = is_plain(tensor) and tensor.device == self.device
         return tensor.untyped_storage() if followed else None
+
+    def watch_of(self, tensor: Tensor) -> Tensor:
+        return watch_of(tensor)
 
     def save(self, tensor: Tensor) -> Save | None:
         """Describe a tensor that autograd saves, or return None if it has to be held as it is."""
@@ -80,7 +83,7 @@ class Recorder(_torch.DispatchMode):
             storage = self.storage_of(tensor)
             if storage is None or (cell := self.storages.save(tensor, storage)) is None:
                 return None
-            watch = watch_of(tensor)
+            watch = self.watch_of(tensor)
         number, ops = _torch.sequence_number(), self.tape.ops
         custom = 0 <= self.storages.last_custom_op == len(ops) - 1 and ops[-1].node_number == number
         number = self._routine_numbers.start if number == self._routine_numbers.stop else number
@@ -133,7 +136,7 @@ class Recorder(_torch.DispatchMode):
         op = TapeOp(func, _torch.sequence_number())
         op.dynamic = facts.dynamic and is_dynamic(facts, tensors)
         # Nothing orders our replays and transfers with work on another stream.
-        elsewhere = facts.asynchronous or _torch.current_stream_id(self._device) != self._stream
+        elsewhere = facts.asynchronous or _torch.current_stream_id(self.device) != self._stream
         replayable = facts.replayable and self.captures and not elsewhere
         if custom:
             storages.last_custom_op = len(self.tape.ops)
@@ -149,16 +152,17 @@ class Recorder(_torch.DispatchMode):
         armed = [
             (tensor, storage)
             for tensor, storage in inputs
-            if storage is not None and _torch.is_armed(tensor)
+            if storage is not None and storages.is_armed(tensor)
         ]
 
         result = self._director.run(op, args, kwargs)
 
         storages.bury()
         for tensor, storage in armed:
-            if not _torch.is_armed(tensor) and (cell := storages.cells.get(id(storage))):
+            if not storages.is_armed(tensor) and (cell := storages.cells.get(id(storage))):
                 storages.after_read(cell, tensor, storage, trusted=facts.replayable)
-        if replayable and self.keeps_scalars and not (facts.routine or written):
+        # No budget is tight enough for a scalar such as float8's max-abs to be worth recomputing.
+        if replayable and self._planned and not (facts.routine or written):
             replayable = not _is_scalar_summary(result, tensors)
         self._take_results(op, facts, result, inputs, written, replayable)
         if elsewhere:
@@ -227,14 +231,14 @@ class Recorder(_torch.DispatchMode):
         op.grad_enabled = torch.is_grad_enabled()
         if facts.random:
             given = (a for a in (*args, *kwargs.values()) if isinstance(a, torch.Generator))
-            op.random = RandomState(next(given, None) or default_generator(self._device))
+            op.random = RandomState(next(given, None) or default_generator(self.device))
 
     def _describe(self, argument: Any, reads: dict[int, None], overwritten: bool) -> Any:
         if isinstance(argument, list):
             return [self._describe(item, reads, False) for item in argument]
         if not isinstance(argument, Tensor):
             return argument
-        if argument.device != self._device:
+        if argument.device != self.device:
             return argument.detach().clone()
         described = self.storages.read(argument, argument.untyped_storage(), overwritten)
         reads[described.value] = None

@@ -50,6 +50,10 @@ class Keeper(Protocol):
 
 
 class Storages:
+    arm: Callable[[Tensor], object] = staticmethod(_torch.arm)
+    disarm: Callable[[Storage], None] = staticmethod(_torch.disarm)
+    is_armed: Callable[[Tensor], bool] = staticmethod(_torch.is_armed)
+
     def __init__(
         self,
         tape: Tape,
@@ -159,7 +163,7 @@ class Storages:
             if (cell := self.cells.get(id(storage))) is None:
                 lasting = self._weights.get(id(storage)) is not None
             else:
-                cell.pointed_at |= not _torch.is_armed(tensor)
+                cell.pointed_at |= not self.is_armed(tensor)
                 possible &= not cell.pointed_at
                 contents = self._tape.values[cell.value]
                 lasting = contents.producer is not None or contents.copied
@@ -177,7 +181,7 @@ class Storages:
     def before_write(self, storage: Storage) -> None:
         key = id(storage)
         if key in self.cells:
-            _torch.disarm(storage)
+            self.disarm(storage)
             return
         self._copies.pop(key, None)
         self._borrowed.pop(key, None)
@@ -218,7 +222,7 @@ class Storages:
     def expose(self, cell: Cell, storage: Storage) -> None:
         if not cell.exposed:
             cell.exposed = True
-            _torch.disarm(storage)
+            self.disarm(storage)
             self.written(cell, as_bytes(storage), storage, None)
 
     def count_outside(self, tensor: Tensor, storage: Storage) -> None:
@@ -258,7 +262,7 @@ class Storages:
                 continue
             if cell.saved:
                 self._observe(cell, as_bytes(storage), storage)
-            _torch.disarm(storage)
+            self.disarm(storage)
             cell.last_op = len(self._tape.ops)
             escaped.append(cell)
         for table in (self.cells, self._borrowed, self._watchers, self._saved_inputs, self._copies):
@@ -275,7 +279,7 @@ class Storages:
 
     def _observe(self, cell: Cell, tensor: Tensor, storage: Storage) -> None:
         """Bring the cell's value up to date with whatever raw pointers may have done."""
-        armed = _torch.is_armed(tensor)
+        armed = self.is_armed(tensor)
         if cell.exposed or (armed and self._tape.values[cell.value].settled):
             return
         # A custom Function's kernel is done with its pointer when it returns. A pointer taken
@@ -288,7 +292,7 @@ class Storages:
     def _check_scratch(self, cell: Cell, storage: Storage) -> None:
         """We hold a result that a custom Function's kernel may have used as scratch space."""
         data = as_bytes(storage)
-        if self._tape.values[cell.value].producer is not None and not _torch.is_armed(data):
+        if self._tape.values[cell.value].producer is not None and not self.is_armed(data):
             self.written(cell, data, storage, None)
 
     def _arm(self, cell: Cell, tensor: Tensor) -> None:
@@ -296,7 +300,7 @@ class Storages:
             return
         cell.armed_at = len(self._tape.ops)
         try:
-            _torch.arm(tensor)
+            self.arm(tensor)
         except RuntimeError:  # Its memory belongs to another library's allocator.
             self.expose(cell, tensor.untyped_storage())
 

@@ -26,6 +26,10 @@ class Atlas:
     def __len__(self) -> int:
         return len(self._routes)
 
+    @property
+    def latest(self) -> Route:
+        return self._routes[0]
+
     def of_kind(self, arguments: Arguments) -> list[Route]:
         return [route for route in self._routes if route.arguments.kind == arguments.kind]
 

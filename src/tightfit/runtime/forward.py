@@ -82,8 +82,9 @@ class ForwardPass:
         """Run the user's forward, and return its output and the route that it took."""
         call = self._call
         pins = Pins(call, self._storages)
-        recorder = Recorder(self._tape, self._storages, self._steering, pins, self._site.device)
-        recorder.keeps_scalars = True
+        recorder = Recorder(
+            self._tape, self._storages, self._steering, pins, self._site.device, planned=True
+        )
         if self._steering.splitting:
             self._steering.splitting.marking = recorder.marking
         if self._mark:

@@ -2,9 +2,9 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class Recording:
         self.recorder, self.source = recorder, source
         self._handles: list[weakref.ref[Handle]] = []
         # Autograd keeps the hook beside each handle, so it must not keep the recording alive.
-        self._hook = partial(_untraced_pack(), weakref.proxy(self))
+        self._hook = partial(Recording.pack, weakref.proxy(self))
 
     def hooks(self) -> AbstractContextManager[None]:
         return torch.autograd.graph.saved_tensors_hooks(self._hook, unpack)
@@ -56,6 +56,7 @@ class Recording:
         """Those that autograd still holds."""
         return [handle for reference in self._handles if (handle := reference()) is not None]
 
+    @_torch.never_compiled  # Dynamo would trace a hook that a compiled submodule calls.
     def pack(self, tensor: Tensor) -> Handle | Kept:
         save = self.recorder.save(tensor)
         if save is None:
@@ -63,10 +64,3 @@ class Recording:
         handle = Handle(self.source, save)
         self._handles.append(weakref.ref(handle))
         return handle
-
-
-@cache
-def _untraced_pack() -> Callable[[Recording, Tensor], Handle | Kept]:
-    """Dynamo would trace a hook that a compiled submodule calls."""
-    pack: Callable[[Recording, Tensor], Handle | Kept] = torch.compiler.disable(Recording.pack)
-    return pack
