@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from tightfit import BudgetError
 
-from . import manual, runs, trials
+from . import graphs, manual, runs, trials
 from . import workflows as scripts
 from .peers import HAND_TUNED, PEERS
 from .workloads import WORKLOADS
@@ -219,9 +219,22 @@ def offload(options):
             )
 
 
+def fx(options):
+    """Rotor beside every schedule of small chains, and each solver on ResNet-152."""
+    matches = [match for seed in range(100) for match in graphs.rotor_matches(seed, 2 + seed % 6)]
+    print(f"Rotor equals brute force in {sum(matches)} of {len(matches)} problems.")
+    plain, profiling, rows = isolated(graphs.peaks, options.device, options.measure)
+    print(f"The plain peak is {plain / MIB:.0f} MiB, and profiling takes {profiling:.1f} s.")
+    ratios = isolated(graphs.ratios, options.device, options.measure, options.rounds)
+    header("solver", "budget MiB", "solving", "peak MiB", "time")
+    for ((solver, budget), (seconds, peak)), ratio in zip(rows.items(), ratios, strict=True):
+        cells = budget and f"{budget / MIB:.0f}", seconds and f"{seconds:.2f} s"
+        row(solver, *(cell or "" for cell in cells), f"{peak / MIB:.0f}", f"{ratio:.2f}")
+
+
 def main():
     steps, whole_runs = (
-        (compare, smallest, longest, sweep, planning, checkpoint, offload),
+        (compare, smallest, longest, sweep, planning, checkpoint, offload, fx),
         (lengths, experts, soak, workflows),
     )
     tables = {table.__name__: table for table in (*steps, *whole_runs)}
@@ -232,6 +245,7 @@ def main():
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=7, help="timed rounds of each step")
     parser.add_argument("--threads", type=int, help="compute threads in offload")
+    parser.add_argument("--measure", action="store_true", help="measured costs in fx")
     parser.add_argument("--mib", type=int, default=384, help="the budget in longest")
     parser.add_argument("--multiples", nargs="+", type=int, default=[2], help="what longest tries")
     parser.add_argument("--steps", type=int, help="in lengths, experts and soak")

@@ -20,12 +20,12 @@ _LARGE_VOCABULARY = 128_000
 
 
 class Subject:
-    """One fresh copy of a workload."""
+    """One fresh copy of a workload, which is given by name or as a builder."""
 
     def __init__(self, workload, device, **sizes):
         transformers.logging.set_verbosity_error()
         torch.manual_seed(0)
-        self.model, batch = WORKLOADS[workload](**sizes)
+        self.model, batch = WORKLOADS.get(workload, workload)(**sizes)
         self.model.to(device)
         moved = {id(tensor): tensor.to(device) for tensor in batch.values()}
         self.batch = {name: moved[id(tensor)] for name, tensor in batch.items()}
@@ -45,9 +45,9 @@ class Subject:
         tightfit.apply(self.model, budget, offload=offload)
         return self
 
-    def peak_bytes(self):
+    def peak_bytes(self, accumulating=False):
         """As the kernel or the CUDA allocator sees it. Neither knows of tightfit's ledger."""
-        self.model.zero_grad()
+        self.model.zero_grad(set_to_none=not accumulating)
         if not self.cuda:
             return meter.peak_during(self.step)
         torch.cuda.reset_peak_memory_stats()

@@ -169,12 +169,20 @@ def test_a_retained_graph_does_not_keep_what_was_recomputed():
 
 
 def test_hooks_run_once_and_batch_norm_advances_once():
-    model, calls = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Tanh()), []
+    model, calls = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.GELU()), []
     model[0].register_forward_hook(lambda *_: calls.append(1))
     output = checkpoint(model)(batch()).sum()
     with CountOps() as ops:
         output.backward()
     assert (len(calls), model[1].num_batches_tracked, ops.counts["native_batch_norm"]) == (1, 1, 1)
+
+
+def test_a_norms_statistics_are_kept_where_that_spares_its_replay():
+    block = nn.Sequential(nn.Linear(128, 256), nn.LayerNorm(256), nn.Tanh(), nn.LayerNorm(256))
+    loss = checkpoint(block)(batch().repeat(1, 2)).sum()
+    with CountOps() as ops:
+        loss.backward()
+    assert ops.counts["native_layer_norm"] == 1
 
 
 def test_a_shared_mask_is_neither_copied_nor_kept_alive():

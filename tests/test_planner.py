@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tightfit
+from benchmarks.graphs import rotor_matches
 from graphs import UNIT, optimal_recompute_seconds, random_graph
 from tightfit.graph import (
     Extent,
@@ -26,7 +27,7 @@ from tightfit.graph import (
 )
 from tightfit.plan import InvalidPlanError, Planner, check, revised_chunks
 from tightfit.plan.mincut import MinCut
-from tightfit.plan.rotor import Rotor, Segment, rotor_choices
+from tightfit.plan.rotor import rotor_choices
 from tightfit.plan.schedule import FORWARD, NEVER, Choices, Scheduler, TooManyReplaysError
 from tightfit.plan.segments import module_blocks
 from tightfit.plan.simulator import Simulator
@@ -130,31 +131,8 @@ def test_min_cut_equals_brute_force(seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_rotor_equals_plain_recursion(seed):
-    rng = random.Random(seed)
-    chain = []
-    for _ in range(5):
-        output = rng.randint(1, 3)
-        saved = output + rng.randint(0, 4)
-        chain.append(Segment(rng.random(), output, saved, output + 1, 1, rng.randint(1, 3)))
-
-    def best(first, last, memory):
-        if first > last:
-            return 0.0
-        part, options = chain[first], [np.inf]
-        if memory >= part.saved_bytes + part.backward_bytes:
-            options.append(part.seconds + best(first + 1, last, memory - part.saved_bytes))
-        for cut in range(first, last):
-            swept = chain[first : cut + 1]
-            if memory >= 1 + max(s.forward_bytes for s in swept):
-                right = best(cut + 1, last, memory - chain[cut].output_bytes)
-                options.append(sum(s.seconds for s in swept) + right + best(first, cut, memory))
-        return min(options)
-
-    rotor = Rotor(chain, 1, 30)
-    for memory in range(31):
-        schedule = rotor.schedule(memory)
-        assert (schedule.seconds if schedule else np.inf) == pytest.approx(best(0, 4, memory))
+def test_rotor_equals_brute_force(seed):
+    assert all(rotor_matches(seed, 2 + seed % 5))
 
 
 def test_a_long_chain_is_recomputed_more_than_once_to_reach_its_minimum():

@@ -44,6 +44,14 @@ Node: TypeAlias = Any
 Storage: TypeAlias = torch.UntypedStorage
 
 
+def hidden_from_dynamo(callback: F) -> F:
+    """Keep Dynamo from compiling what C++ calls back inside a compiled module, at no cost."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(callback.__code__, frames._FrameExecStrategy(skip, skip))
+    return callback
+
+
 class DispatchMode(TorchDispatchMode):
     """Sees each operator after autograd and autocast, which is the level that replay works at."""
 
@@ -53,6 +61,14 @@ class DispatchMode(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         # Otherwise Dynamo leaves any compiled code that runs under the mode eager for good.
         return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's wrapper costs microseconds for each operator.
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()  # type: ignore[no-untyped-call]
+        hidden_from_dynamo(cls.__torch_dispatch__)
 
 
 def current_stream_id(device: torch.device) -> int:
@@ -67,7 +83,7 @@ def load_lazy_parts() -> None:
 
 def never_compiled(function: F) -> F:
     """``torch.compiler.disable``, without importing Dynamo before the first call."""
-    disabled: F = torch._disable_dynamo(function)  # type: ignore[assignment]
+    disabled: F = torch._disable_dynamo(function)  # type: ignore[attr-defined, assignment]
     return disabled
 
 

@@ -3,21 +3,20 @@
 from contextlib import AbstractContextManager
 from functools import lru_cache
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..graph import Pin
 from ..manual.blocks import block
 from ..options import parse_destination
 from ..record.marks import Mark
-from ..record.tensors import leaves
+from ..record.tensors import tensors_in
 
 _destination = lru_cache(parse_destination)
 
 
 def recording(module: nn.Module, *inputs: object) -> AbstractContextManager[None]:
     """Goes around all regions, so that a tensor which several of them save is held once."""
-    tensors = [item for item in leaves(inputs) if isinstance(item, Tensor)]
-    return block(Mark(), tensors, next(module.parameters(), None))
+    return block(Mark(), tensors_in(inputs), next(module.parameters(), None))
 
 
 def checkpointed(offload_inputs: bool = False, to: str = "auto") -> AbstractContextManager[None]:

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from .. import _torch
 from .._torch import Storage
-from ..graph import SMALLEST_TRANSFER_BYTES, Block, Pin
+from ..graph import SMALLEST_TRANSFER_BYTES, Block, Pin, ancestry
 from ..record.marks import Mark
 from ..record.recorder import Recorder
 from ..record.replay import rebuild, replaying
 from ..record.storages import Storages
 from ..record.tape import Cell, Tape, TapeOp
-from ..record.tensors import is_weight, watch_of
+from ..record.tensors import is_weight, size_of, watch_of
 from ..runtime.handles import Handle
 from ..runtime.recording import Recording, forget_recording
 from ..runtime.stores import store_for
@@ -24,12 +24,13 @@ from .slots import Guard, Refill, Slot
 from .traffic import traffic_on
 
 _KEEP_THE_REST = Mark(inputs=Pin.KEEP, results=Pin.KEEP)
+_SUMMARY_RATIO = 128
 
 
 @contextmanager
 def manual_call(mark: Mark, inputs: list[Tensor], device: torch.device) -> Iterator[Recording]:
     """Record the outermost block, which has this mark. It empties ``inputs``."""
-    call = _Call(device)
+    call = _Call(device, size_of(inputs[0]) // _SUMMARY_RATIO if inputs else 0)
     storages = Storages(call.tape, call, {}, call.traffic.before_outside_write, in_place=True)
     recorder = Recorder(call.tape, storages, call, call, device)
     recording, restore = Recording(recorder, call), _torch.thread_state()
@@ -60,13 +61,16 @@ def manual_call(mark: Mark, inputs: list[Tensor], device: torch.device) -> Itera
 class _Call:
     """Holds what forward stores, and then leaves it to the handles."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, summary_bytes: int) -> None:
         self.tape = Tape()
         self.slots: dict[int, Slot] = {}
         self._device = device
         self.traffic = traffic_on(device)
         self.traffic.begin_block()
         self._outbound: list[int] = []
+        self._summary_bytes = summary_bytes
+        self._summaries: dict[int, Storage] = {}
+        """Saved values that are tiny beside the first input, such as a norm's statistics."""
 
     # What the recorder tells us.
 
@@ -79,8 +83,11 @@ class _Call:
             self._send()
 
     def saved(self, value: int, storage: Storage) -> None:
-        if self.tape.values[value].producer is None:
+        contents = self.tape.values[value]
+        if contents.producer is None:
             self._hold(value, storage)
+        elif contents.nbytes <= self._summary_bytes and not contents.pin:
+            self._summaries[value] = storage
 
     def pinned(self, cell: Cell, storage: Storage) -> None:
         contents = self.tape.values[cell.value]
@@ -94,6 +101,7 @@ class _Call:
         self._hold(value, data.clone().untyped_storage())
 
     def overwritten(self, value: int) -> None:
+        self._summaries.pop(value, None)
         self.slots.pop(value, None)
 
     def counts(self, storage: Storage) -> bool:
@@ -141,6 +149,7 @@ class _Call:
         handles = [handle for handle in handles if not handle.save.cell.exposed]
         for handle in handles:
             (handle.save.block or whole).wanted.add(handle.save.cell.value)
+        self._keep_summaries(handles, escaped)
         whole.connect(self.tape.ops, self.tape.values)
         values = self.tape.values
         in_place = {v: weight for v in whole.inputs if (weight := values[v].weight) is not None}
@@ -160,6 +169,18 @@ class _Call:
         self._outbound = [value for value in self._outbound if value in whole.inputs]
         self._send()
         self.slots.clear()
+
+    def _keep_summaries(self, handles: list[Handle], escaped: list[Cell]) -> None:
+        """Keep those that would take a pass over a large tensor which nothing else needs."""
+        tape, summaries, self._summaries = self.tape, self._summaries, {}
+        # A later block mostly holds this one's output, and then that needs no replay either.
+        others = {h.save.cell.value for h in handles} - {cell.value for cell in escaped}
+        anyway = set(ancestry(tape.ops, tape.values, others - summaries.keys(), summaries))
+        for value in summaries.keys() & others:
+            contents = tape.values[value]
+            if contents.producer is not None and contents.producer not in anyway:
+                contents.producer = None
+                self._hold(value, summaries[value])
 
     def _take_inputs(self, needed: set[int]) -> dict[int, Guard]:
         """Move what was read in place to slots, so that the tape holds nothing but weights."""

@@ -10,7 +10,6 @@ import math
 import weakref
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -128,6 +127,7 @@ class Refill:
         self.outputs: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
         self._guards, self._lender = guards, lender
         self._context = tape.ops[block.first_op].context
+        self._spent = False
         self._sampled: list[int] = []
         self._samples: Tensor | None = None
 
@@ -139,35 +139,44 @@ class Refill:
 
     def run(self) -> None:
         tape, outputs = self.tape, dict(self.outputs)
-        for slot in self.inputs.values():
-            if slot.refill:  # The block around this one comes first, outside this one's context.
-                slot.contents()
+        if self._spent:
+            raise RuntimeError("Recomputing this block has failed before. Run forward again.")
+        for value in self.inputs:
+            if self.inputs[value].refill:  # The outer block runs first, outside this one's context.
+                self.inputs[value].contents()
         wanted = {v for v, slot in outputs.items() if slot.storage is None and not slot.parcel}
-        present = self.inputs | {v: slot for v, slot in outputs.items() if v not in wanted}
+        sources = self.inputs | {v: slot for v, slot in outputs.items() if v not in wanted}
+        self._check(sources)
+        # If no other backward can come, each input goes after its last read.
+        self._spent = _torch.backward_id() >= 0 and not _torch.retains_graph()
+        self.inputs = {} if self._spent else self.inputs
         made: dict[int, Storage] = {}
+
+        def take(value: int) -> Storage:
+            made[value] = sources.pop(value).contents()
+            return made[value]
+
         with self._context.entered() if self._context else nullcontext(), replaying(tape):
-            rebuild(tape, wanted, made, partial(self._given, present), present)
-        if self._samples is not None:
-            with _torch.unrecorded(), _torch.as_recorded():
-                now = torch.stack([sample_of(self._in_place(value)) for value in self._sampled])
-                self._lender.expect_false((now != self._samples).any())
-        final = _torch.backward_id() >= 0 and not _torch.retains_graph()
+            rebuild(tape, wanted, made, take, set(sources))
         for value, slot in outputs.items():
             if value in wanted:
                 slot.storage = made[value]
-                slot.lender.lend(slot)
-            if final and slot.refill is self:
+                self._lender.lend(slot)
+            if self._spent and slot.refill is self:
                 slot.refill = None
 
-    def _in_place(self, value: int) -> Storage:
-        slot = self.inputs.get(value)
-        return slot.contents() if slot else storage_of_weight(self.tape.values[value])
-
-    def _given(self, slots: Mapping[int, Slot], value: int) -> Storage:
-        if value in self._guards and not self._guards[value].holds:
+    def _check(self, sources: Mapping[int, Slot]) -> None:
+        if not all(guard.holds for value, guard in self._guards.items() if value in sources):
             raise RuntimeError(
                 "A tensor that a checkpointed block is recomputed from has been modified by an "
                 "inplace operation since forward. Make that operation out of place, as in "
                 "x = x + block(x)."
             )
-        return slots[value].contents()
+        if self._samples is not None:
+            with _torch.unrecorded(), _torch.as_recorded():
+                now = torch.stack([sample_of(self._in_place(value)) for value in self._sampled])
+                self._lender.expect_false((now != self._samples).any())
+
+    def _in_place(self, value: int) -> Storage:
+        slot = self.inputs.get(value)
+        return slot.contents() if slot else storage_of_weight(self.tape.values[value])

@@ -6,13 +6,13 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from .. import _torch
 from ..graph import Pin
 from ..record.marks import Mark
-from ..record.tensors import leaves
+from ..record.tensors import tensors_in
 from ..standins import ForwardStandIn
 from .blocks import block
 
@@ -104,7 +104,7 @@ def _record(
     args: Any,
     kwargs: dict[str, Any],
 ) -> Any:
-    inputs = [item for item in leaves((args, kwargs)) if isinstance(item, Tensor)]
+    inputs = tensors_in((args, kwargs))
     weight = next(module.parameters(), None) if module is not None else None
     with ExitStack() as stack:
         for mark in marks:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -43,8 +44,14 @@ def as_bytes(storage: Storage) -> Tensor:
 def watch_of(tensor: Tensor) -> Tensor:
     """An empty tensor that shares this one's count of writes."""
     watch = tensor.detach()
-    watch.data = torch.empty(0, device=tensor.device)
+    watch.data = _nothing(tensor.device)
     return watch
+
+
+@cache
+def _nothing(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, device=device)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -115,3 +122,8 @@ def leaves(root: object) -> list[object]:
             seen.add(id(item))
             pending += children
     return found
+
+
+def tensors_in(root: object) -> list[Tensor]:
+    """The tensors among those leaves, first to last."""
+    return [item for item in reversed(leaves(root)) if isinstance(item, Tensor)]

@@ -56,7 +56,7 @@ class Recording:
         """Those that autograd still holds."""
         return [handle for reference in self._handles if (handle := reference()) is not None]
 
-    @_torch.never_compiled  # Dynamo would trace a hook that a compiled submodule calls.
+    @_torch.hidden_from_dynamo
     def pack(self, tensor: Tensor) -> Handle | Kept:
         save = self.recorder.save(tensor)
         if save is None:
