@@ -200,22 +200,19 @@ def checkpoint(options):
 
 def offload(options):
     """``tightfit.offload`` around every block, beside blocking copies of the same tensors."""
-    titles = "transfers / compute", "blocking", "tightfit", "hidden", "MiB"
-    header("workload", "level", "plain MiB", *titles)
+    header("workload", "level", "MiB", "blocking: time, waiting", "tightfit", "hidden")
     for workload in options.workloads:
         setting = workload, options.device
         peaks = isolated(manual.offload_peaks, *setting)
         times = isolated(manual.offload_times, *setting, options.rounds, options.threads)
-        for level, (transfers, blocking, ours) in times.items():
-            cells = (f"{ratio:.2f}" for ratio in (transfers, blocking, ours))
-            hidden = f"{(blocking - ours) / (blocking - 1):.0%}"
+        for level, pairs in times.items():
+            (blocking, _), (ours, _) = pairs
             row(
                 workload,
                 level,
-                f"{peaks[None] / MIB:.0f}",
-                *cells,
-                hidden,
-                f"{peaks[level] / MIB:.0f}",
+                f"{peaks[level] / MIB:.0f} of {peaks[None] / MIB:.0f}",
+                *(f"{ratio:.2f}, {waiting:.3f}" for ratio, waiting in pairs),
+                f"{(blocking - ours) / (blocking - 1):.0%}",
             )
 
 

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from statistics import median
 from unittest import mock
 
 import torch
@@ -9,6 +10,7 @@ import torch
 import tightfit
 from tightfit.manual.slots import Slot
 from tightfit.manual.traffic import Traffic
+from tightfit.transfer import Parcel
 
 from . import meter, peers
 from .trials import Subject, interleaved, warm_peak
@@ -55,57 +57,56 @@ def offload_peaks(workload, device):
     return {level: warm_peak(_offloaded(workload, device, level)) for level in (None, *_LEVELS)}
 
 
-class _Blocking:
-    """The same tensors through the same store, with each copy awaited as soon as it is started."""
+class _Copying:
+    """A step that counts how long it waits for copies. ``blocking`` awaits each one at once."""
 
-    def __init__(self, subject):
-        self._subject = subject
-        self.transfer_seconds = []
+    def __init__(self, subject, blocking):
+        self._subject, self._blocking = subject, blocking
+        # What a step teaches about its last block must not reach another subject's step.
+        self._traffic = Traffic()
+        self.waits = []
 
     def seconds(self):
-        self.transfer_seconds.append(0.0)
+        self.waits.append(0.0)
         with ExitStack() as patches:
-            for method in ("send", "prefetch"):
-                waiting = self._waiting(getattr(Slot, method))
-                patches.enter_context(mock.patch.object(Slot, method, waiting))
+            patch = patches.enter_context
+            patch(mock.patch("tightfit.manual.call.traffic_on", lambda _: self._traffic))
+            for parcel in Parcel.__subclasses__():
+                patch(mock.patch.object(parcel, "wait", self._timed(parcel.wait)))
+            for name in ("send", "prefetch") if self._blocking else ():
+                patch(mock.patch.object(Slot, name, _awaited(getattr(Slot, name))))
             return self._subject.seconds()
 
-    def _waiting(self, start):
-        def blocking(slot, *args):
+    def _timed(self, wait):
+        def timed(parcel):
             began = time.perf_counter()
-            start(slot, *args)
-            if slot.parcel:
-                slot.parcel.wait()
-                if self._subject.cuda:
-                    torch.cuda.current_stream().synchronize()
-                self.transfer_seconds[-1] += time.perf_counter() - began
+            wait(parcel)
+            if self._blocking and self._subject.cuda:
+                torch.cuda.current_stream().synchronize()
+            self.waits[-1] += time.perf_counter() - began
 
-        return blocking
+        return timed
 
 
-class _Alone:
-    """What a step teaches about its last block must not reach another subject's step."""
+def _awaited(start):
+    def blocking(slot, *args):
+        start(slot, *args)
+        if slot.parcel:
+            slot.parcel.wait()
 
-    def __init__(self, subject):
-        self._subject, self._traffic = subject, Traffic()
-
-    def seconds(self):
-        with mock.patch("tightfit.manual.call.traffic_on", lambda _: self._traffic):
-            return self._subject.seconds()
+    return blocking
 
 
 def offload_times(workload, device, rounds, threads):
-    """For each level, over a plain step: the copies alone, a blocking step, and tightfit's."""
+    """By level, for blocking copies and then tightfit's: the step and its waits, over a plain step."""
     meter.caching_allocator()
     torch.set_num_threads(threads or torch.get_num_threads())
-    plain, groups, blockers = Subject(workload, device), [], {}
+    plain, groups = Subject(workload, device), {}
     for level in _LEVELS:
         subject = _offloaded(workload, device, level)
-        blockers[level] = _Blocking(subject)
-        groups.append({(level, True): _Alone(blockers[level]), (level, False): _Alone(subject)})
-    ratios = interleaved(plain, groups, rounds)
-    seconds = plain.seconds()
+        groups[level] = {(level, blocks): _Copying(subject, blocks) for blocks in (True, False)}
+    ratios, seconds = interleaved(plain, list(groups.values()), rounds), plain.seconds()
     return {
-        level: (blocker.transfer_seconds[-1] / seconds, ratios[level, True], ratios[level, False])
-        for level, blocker in blockers.items()
+        level: [(ratios[key], median(s.waits[-rounds:]) / seconds) for key, s in group.items()]
+        for level, group in groups.items()
     }
