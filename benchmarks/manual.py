@@ -98,7 +98,7 @@ def _awaited(start):
 
 
 def offload_times(workload, device, rounds, threads):
-    """By level, for blocking copies and then tightfit's: the step and its waits, over a plain step."""
+    """By level, blocking and then not: the step and its waits, over a plain step."""
     meter.caching_allocator()
     torch.set_num_threads(threads or torch.get_num_threads())
     plain, groups = Subject(workload, device), {}

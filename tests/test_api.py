@@ -230,3 +230,11 @@ def test_the_readme_example_runs():
     namespace = {}
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], namespace)
     assert tightfit.report(namespace["model"]).mode == "planned"
+
+
+@pytest.mark.parametrize("page", ["manual.md", "fx.md"])
+def test_the_first_example_of_a_page_runs(page):
+    text = (Path(__file__).parents[1] / "docs" / page).read_text()
+    namespace = {}
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], namespace)
+    assert all(weight.grad is not None for weight in namespace["model"].parameters())

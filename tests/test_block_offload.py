@@ -1,7 +1,9 @@
 """`tightfit.offload` on its own."""
 
 import copy
+import random
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +13,9 @@ import tightfit
 from helpers import ROWS, WIDTH, Net, assert_same_marked_training, batch, marked, stored_bytes
 from tightfit import offload
 from tightfit.manual import traffic
+from tightfit.record.storages import Storages
+from tightfit.record.tape import Destination
+from tightfit.runtime.stores import store_for
 from tightfit.transfer import DiskStore, disk
 
 X = batch(4 * ROWS)
@@ -119,6 +124,23 @@ def test_a_slow_link_costs_time_and_not_memory(monkeypatch):
     assert max(most) <= 10 * UNIT
 
 
+def test_a_copys_thread_may_free_a_storage_at_the_worst_moment(monkeypatch):
+    """The next storage then gets the ``id`` of one whose death has not been seen yet."""
+    flights, bury, choose = [], Storages.bury, random.Random(0)
+
+    def bury_then_free(storages):
+        bury(storages)
+        if len(flights) > 2 and choose.random() < 0.3:
+            buffers, copying = flights.pop(0)
+            copying.cancelled() or copying.result()
+            buffers.clear()
+
+    monkeypatch.setattr(disk._DiskParcel, "let_go_when_sent", lambda p: flights.append(p._flight))
+    monkeypatch.setattr(Storages, "bury", bury_then_free)
+    mark = partial(tightfit.checkpoint, policy={tightfit.policies.MATMULS: "offload"})
+    assert_same_marked_training(Net(depth=24), mark, steps=8)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16, torch.complex64])
 def test_every_dtype(dtype, moves):
     class Mixed(nn.Module):
@@ -177,9 +199,6 @@ def test_with_recompute_on_the_same_block_in_either_order(moves):
 
 
 def test_space_comes_back_with_or_without_backward(tmp_path):
-    from tightfit.record.tape import Destination
-    from tightfit.runtime.stores import store_for
-
     model = offload(Net(), submodules="blocks", to=tmp_path)
     space = store_for(Destination(tmp_path), X.device).space
     free = space.available_bytes()

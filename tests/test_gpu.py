@@ -1,6 +1,7 @@
 """The CUDA path on real hardware. Run with `pytest -m gpu`."""
 
 import copy
+import time
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from helpers import (
     WIDTH,
     Net,
     assert_agree,
+    assert_same_marked_training,
     assert_same_training,
     batch,
     minimum_bytes,
@@ -112,3 +114,29 @@ def test_the_users_peak_statistics_survive():
     peak = torch.cuda.max_memory_allocated()
     cuda_step(tightfit.apply(Net().cuda(), "min"))
     assert torch.cuda.max_memory_allocated() == peak
+
+
+@pytest.mark.parametrize("budget", [None, "min"])
+@pytest.mark.parametrize(
+    "mark",
+    [
+        lambda net: tightfit.checkpoint(net.blocks, offload_inputs=True),
+        lambda net: tightfit.checkpoint(net, policy={tightfit.policies.MATMULS: "offload"}),
+        lambda net: tightfit.offload(net.blocks),
+        lambda net: tightfit.offload(net.blocks, level="linear", to="disk"),
+    ],
+)
+def test_manual_blocks_with_late_copies(mark, budget, delayed_copies):
+    assert_same_marked_training(Net().cuda(), mark, cuda_step, budget=budget)
+
+
+def test_an_offloaded_block_frees_its_memory_without_a_later_block():
+    model, x = Net(depth=1).cuda(), batch(CUDA_ROWS).cuda()
+    held = []
+    for candidate in (copy.deepcopy(model), tightfit.offload(model)):
+        before, loss = torch.cuda.memory_allocated(), candidate(x)
+        torch.cuda.synchronize()
+        time.sleep(0.1)
+        held.append(torch.cuda.memory_allocated() - before)
+        del loss
+    assert held[1] < held[0] / 2

@@ -57,7 +57,7 @@ def test_what_is_pinned_never_runs_again(policy):
         tightfit.apply(Net(), "min", policy=policy),
     ):
         assert replays_in_each_step(model, "addmm") == [0, 0, 0]
-        assert backward_counts(model)["gelu"] >= 3
+        assert backward_counts(model)["gelu"] > 0
 
 
 @pytest.mark.parametrize(

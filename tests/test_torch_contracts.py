@@ -207,3 +207,41 @@ def test_calling_a_module_looks_its_method_up_on_the_instance():
     module = torch.nn.Identity()
     vars(module)[_torch.CALL_METHOD] = lambda x: x + 1
     assert module(1) == 2
+
+
+def test_a_selective_context_shows_its_policy():
+    def policy(*_):
+        return True
+
+    forward, recompute = torch.utils.checkpoint.create_selective_checkpoint_contexts(policy)
+    assert _torch.selective_policy(forward) is policy
+    assert _torch.selective_policy(recompute) is None
+
+
+def test_fx_marks_where_the_code_of_each_node_begins():
+    graph, pieces = torch.fx.symbolic_trace(lambda x: x.sin().cos()).graph, []
+    with graph.on_generate_code(
+        lambda _: lambda body: pieces.extend(_torch.code_by_node(body)) or body
+    ):
+        assert "COUNTER" not in graph.python_code("self").src
+    assert len(pieces) == len(graph.nodes) and "cos()" in pieces[2]
+
+
+def test_composite_operators_can_be_told_and_taken_apart():
+    assert _torch.is_composite(aten.linear.default) and not _torch.is_composite(aten.mm.default)
+    assert facts_of(aten.to.dtype).may_copy and not facts_of(aten.t.default).may_copy
+    assert _torch.run_in_parts(aten.to.dtype, (torch.ones(1), torch.int8), {}).dtype is torch.int8
+
+
+def test_dynamo_leaves_a_hidden_callback_and_its_callees_alone():
+    compiling = []
+
+    def callee(x):
+        compiling.append(torch.compiler.is_compiling())
+        return x + 1
+
+    hook = _torch.hidden_from_dynamo(lambda x: callee(x) - 1)
+    with torch.autograd.graph.saved_tensors_hooks(hook, lambda x: x):
+        run = torch.compile(lambda x: x.sin(), backend="eager")
+        run(torch.ones(2, requires_grad=True))
+    assert compiling == [False]

@@ -93,16 +93,12 @@ def _run(
         # The compiler has a recompute of its own, and takes this call as a request for it.
         options: Any = {"context_fn": marks[0].context_fn} if marks[0].context_fn else {}
         return checkpoint(partial(function, **kwargs), *args, use_reentrant=False, **options)
-    return _record(marks, function, module, args, kwargs)
+    return _record(marks, module, function, *args, **kwargs)
 
 
 @_torch.never_compiled
 def _record(
-    marks: Sequence[Mark],
-    function: Callable[..., Any],
-    module: nn.Module | None,
-    args: Any,
-    kwargs: dict[str, Any],
+    marks: Sequence[Mark], module: nn.Module | None, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     inputs = tensors_in((args, kwargs))
     weight = next(module.parameters(), None) if module is not None else None

@@ -126,12 +126,12 @@ class Recorder(_torch.DispatchMode):
             return func(*args, **kwargs)
 
         storages = self.storages
-        storages.bury()
         tensors = arguments_tensors([*args, *kwargs.values()] if kwargs else args)
         custom = not (facts.routine or _torch.outside_custom_forward())
         if custom and not all(map(is_plain, tensors)) and all(map(self._is_transparent, tensors)):
             return NotImplemented  # The subclass runs it, and we see the operators that it takes.
         inputs = [(tensor, self.storage_of(tensor)) for tensor in tensors]
+        storages.bury()
         written = self._written(facts, args, kwargs) if facts.writes else []
         op = TapeOp(func, _torch.sequence_number())
         op.dynamic = facts.dynamic and is_dynamic(facts, tensors)
@@ -179,7 +179,7 @@ class Recorder(_torch.DispatchMode):
         if is_plain(tensor):
             return True
         parts = [self.storage_of(part) for part in _torch.wrapped_tensors(tensor)]
-        return bool(parts) and all(id(storage) in self.storages.cells for storage in parts)
+        return bool(parts) and all(s is not None and self.storages.cell_of(s) for s in parts)
 
     def _expose(self, tensors: list[Tensor]) -> None:
         for storage in map(self.storage_of, tensors):
@@ -266,6 +266,7 @@ class Recorder(_torch.DispatchMode):
                     results.append(0)
         for position, tensor in enumerate(arguments_tensors([result])):
             fresh = self.storage_of(tensor)
+            storages.bury()
             if fresh is None or id(fresh) in storages.cells:
                 continue
             if not any(fresh is storage for _, storage in inputs):

@@ -271,7 +271,11 @@ class Storages:
         return escaped
 
     def bury(self) -> None:
-        """Call this before a lookup. Python code that ran at a death would swallow a Ctrl-C."""
+        """Call this before a lookup, with the storage already in hand.
+
+        A transfer's thread can free a storage at any moment, and the next may get its ``id``.
+        Python code that ran at the death itself would swallow a Ctrl-C.
+        """
         while self._dead:
             cell = self.cells.pop(self._watchers.pop(id(self._dead.pop()))[1])
             if cell.last_op is None:

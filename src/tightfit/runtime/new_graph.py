@@ -206,5 +206,7 @@ class _Saved:
         check_version(self._watch, self._version, self._view.size)
         with _torch.unrecorded():
             storage = self._graph.unpack(self._stored, self._builder, self._has_gradient)
+            if _torch.may_overwrite_saved(_torch.running_node()):
+                storage = storage.clone()  # A replay or another node may still read it.
             _torch.disarm(storage)
             return self._view.on(storage)
