@@ -1,7 +1,6 @@
 """`tightfit.offload` on its own."""
 
 import copy
-import random
 import time
 from functools import partial
 
@@ -12,7 +11,7 @@ from torch import nn
 import tightfit
 from helpers import ROWS, WIDTH, Net, assert_same_marked_training, batch, marked, stored_bytes
 from tightfit import offload
-from tightfit.manual import traffic
+from tightfit.manual import call, traffic
 from tightfit.record.storages import Storages
 from tightfit.record.tape import Destination
 from tightfit.runtime.stores import store_for
@@ -126,19 +125,20 @@ def test_a_slow_link_costs_time_and_not_memory(monkeypatch):
 
 def test_a_copys_thread_may_free_a_storage_at_the_worst_moment(monkeypatch):
     """The next storage then gets the ``id`` of one whose death has not been seen yet."""
-    flights, bury, choose = [], Storages.bury, random.Random(0)
+    flights, ran, bury, run = [], [], Storages.bury, call._Call.run
 
     def bury_then_free(storages):
         bury(storages)
-        if len(flights) > 2 and choose.random() < 0.3:
+        if ran and ran.pop() and len(flights) > 2:
             buffers, copying = flights.pop(0)
             copying.cancelled() or copying.result()
             buffers.clear()
 
+    monkeypatch.setattr(call._Call, "run", lambda *args: (run(*args), ran.append(True))[0])
     monkeypatch.setattr(disk._DiskParcel, "let_go_when_sent", lambda p: flights.append(p._flight))
     monkeypatch.setattr(Storages, "bury", bury_then_free)
     mark = partial(tightfit.checkpoint, policy={tightfit.policies.MATMULS: "offload"})
-    assert_same_marked_training(Net(depth=24), mark, steps=8)
+    assert_same_marked_training(Net(depth=8), mark)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16, torch.complex64])
@@ -233,3 +233,17 @@ def test_bad_arguments_leave_the_model_untouched(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         offload(model, **options)
     assert not marked(model)
+
+
+@pytest.mark.parametrize("mark", [offload, partial(tightfit.checkpoint, offload_inputs=True)])
+def test_an_input_that_changed_unseen_since_an_earlier_forward_is_sent_again(mark):
+    def step(model):
+        x = X.clone()
+        earlier = settled(model(x))
+        x.data.mul_(2)
+        loss = model(x)
+        del x
+        settled(loss).backward()
+        return earlier
+
+    assert_same_marked_training(Net(), mark, step)

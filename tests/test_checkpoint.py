@@ -95,6 +95,8 @@ def test_choosing_modules(options, expected):
         ((), {"offload_inputs": "yes"}, "True or False"),
         ((), {"to": "no/such/folder"}, "to='no/such/folder' is not a folder"),
         ((), {"policy": {"blocks.0": "keep", nn.GELU: "drop"}}, "cannot answer 'drop'"),
+        ((), {"use_reentrant": False}, "Leave it out"),
+        ((), {"check_fn": print}, "as submodules="),
         ((torch.ones(1),), {}, r"checkpoint\(function\)\(\*args"),
     ],
 )
@@ -374,3 +376,15 @@ def test_a_hugging_face_model_with_its_cache_on(budget):
 
     assert_same_marked_training(model, mark, step, budget=budget)
     assert model.generate(ids[:1, :4], max_new_tokens=2).shape == (1, 6)
+
+
+def test_a_slice_of_a_sequential_that_never_runs_is_pointed_out(recwarn):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Tanh())
+    checkpoint(model[:2])(batch())
+    checkpoint(copy.deepcopy(model))
+    tightfit.remove(checkpoint(model))
+    gc.collect()
+    assert not recwarn
+    checkpoint(model[:2])
+    with pytest.warns(UserWarning, match="A slice is a new module"):
+        gc.collect()

@@ -180,16 +180,15 @@ def reloaded_from_folder(module, folder):
 
 
 @pytest.mark.filterwarnings("ignore:Was not able to save")
-@pytest.mark.parametrize("how", ["deepcopy", "pickle", "folder"])
+@pytest.mark.parametrize("how", ["copy", "deepcopy", "pickle", "folder"])
 def test_it_survives(how, tmp_path):
     traced = annotated(**NESTED)
     generated = generate(traced, to=tmp_path)
     if how == "folder":
         twin = reloaded_from_folder(generated, tmp_path)
     else:
-        twin = (
-            copy.deepcopy(generated) if how == "deepcopy" else pickle.loads(pickle.dumps(generated))
-        )
+        twin = getattr(copy, how, lambda module: pickle.loads(pickle.dumps(module)))(generated)
+        assert "tightfit.fx.checkpointed" in twin.print_readable(print_output=False)
         assert twin.code == twin.recompile().src == generated.code
     assert str(tmp_path) in generated.code
     assert stored_bytes(lambda: twin(X)) < stored_bytes(lambda: traced(X)) / 2

@@ -144,8 +144,38 @@ _MARKS = [
     lambda blocks: checkpoint(blocks, policy=policies.keep_matmuls),
     lambda blocks: checkpoint(blocks, policy={policies.MATMULS: "offload"}),
     lambda blocks: offload(blocks),
+    lambda blocks: offload(checkpoint(blocks)),
+    lambda blocks: checkpoint(blocks, policy={nn.Linear: "keep"}),
     lambda blocks: offload(blocks, level="linear"),
 ]
+
+
+@pytest.mark.parametrize("budget", ["min", "1GiB"])
+@pytest.mark.parametrize("mark", range(len(_MARKS)))
+def test_a_plan_counts_all_that_the_marks_hold(mark, budget):
+    model = Net(depth=8)
+    _MARKS[mark](model.blocks)
+    tightfit.apply(model, budget, split=False)
+    for _ in range(3):
+        model.zero_grad()
+        large_step(model)
+    report = tightfit.report(model)
+    assert report.mode == "planned"
+    assert report.measured_peak_bytes <= 1.02 * report.predicted_peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("policy", "matmuls"),
+    [
+        ([{"blocks": "recompute"}, policies.keep_matmuls], 4),
+        ([policies.keep_matmuls, {"blocks": "recompute"}], 0),
+        ({"blocks": "keep", policies.MATMULS: "recompute"}, 0),
+    ],
+)
+def test_the_first_item_decides_between_a_module_and_an_operator(policy, matmuls):
+    for model in (checkpoint(Net(), policy=policy), tightfit.apply(Net(), "1GiB", policy=policy)):
+        count = backward_counts(model, steps=2)["addmm"]
+        assert count >= matmuls if matmuls else count == 0
 
 
 @pytest.mark.parametrize("seed", range(12))

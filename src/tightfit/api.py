@@ -10,10 +10,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from . import _torch
-from .manual.rules import Policy, mark_for, parse_policy
+from .manual.rules import Policy, parse_policy
 from .manual.wrapper import clear_marks, set_marks_within
 from .options import parse_budget, parse_options, require_optimizer
-from .record.marks import Mark
 from .record.tape import Destination
 from .reporting import Report, build_report
 from .runtime.controller import Controller
@@ -58,13 +57,9 @@ def apply(
     """
     _require_module(model)
     require_optimizer(optimizer)
-    options, parsed = (
-        parse_options(budget, offload, host_limit, split),
-        parse_policy(policy, [model]),
-    )
-    destination = Destination(host_limit=options.host_limit)
-    mark = Mark(rules=parsed.rules, pins_matmuls=parsed.pins_matmuls, destination=destination)
-    controller = Controller(replace(options, mark=mark if parsed.rules else None))
+    options = parse_options(budget, offload, host_limit, split)
+    mark, marks = parse_policy(policy, [model], Destination(host_limit=options.host_limit))
+    controller = Controller(replace(options, mark=mark if mark.rules else None))
     if optimizer is not None:
         controller.declare(optimizer)
     _torch.load_lazy_parts()
@@ -73,7 +68,6 @@ def apply(
     if weights.device is not None and weights.device.type != "meta":
         controller.prepare(model, weights.device)
     BudgetedForward.install(model).use(controller)
-    marks = {module: mark_for(pin, destination) for module, pin in parsed.modules.items()}
     set_marks_within(model, "apply", marks)
     return model
 

@@ -69,7 +69,10 @@ def parse_destination(to: object, host_limit: object) -> Destination:
     if word == "auto":
         return Destination(None, limit)
     return Destination(
-        spill_folder(None if word == "disk" else to, "to", "'auto' or 'disk'"), limit
+        spill_folder(
+            None if word == "disk" else to, "to", "'disk', or 'auto' for pinned host memory"
+        ),
+        limit,
     )
 
 

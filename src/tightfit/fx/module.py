@@ -4,6 +4,8 @@ import builtins
 import copy
 import os
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -39,15 +41,17 @@ def generate(module: GraphModule, *, to: str | os.PathLike[str] = "auto") -> Gra
             "The module itself has a budget, a checkpoint or an offload, which its copy would "
             "lose. Call tightfit.remove(module) first, and set that on the generated module."
         )
-    disk = parse_destination(to, None).disk
-    word = os.fspath(to).strip().lower()
+    disk, word = parse_destination(to, None).disk, os.fspath(to).strip().lower()
     _torch.load_lazy_parts()
-    generated = _blank(type(module).__name__)
-    state = _torch.state_beside_graph(module)
-    vars(generated).update({k: copy.copy(v) if _is_table(v) else v for k, v in state.items()})
-    generated.meta[_DESTINATION] = word if word in ("auto", "disk") else str(disk)
-    generated.graph = copy.deepcopy(module.graph)
-    return generated
+    return _annotated_copy(module, word if word in ("auto", "disk") else str(disk))
+
+
+def _annotated_copy(module: GraphModule, to: str) -> "AnnotatedModule":
+    copied, state = _blank(type(module).__name__), _torch.state_beside_graph(module)
+    vars(copied).update({k: copy.copy(v) if _is_table(v) else v for k, v in state.items()})
+    copied.meta[_DESTINATION] = to
+    copied.graph = copy.deepcopy(module.graph)
+    return copied
 
 
 def require_graph_module(module: object) -> None:
@@ -65,7 +69,9 @@ def _is_table(item: object) -> bool:
 class AnnotatedModule(GraphModule):
     """``recompile`` reads the annotations again."""
 
-    def recompile(self) -> PythonCode:
+    @contextmanager
+    def _writing_regions(self) -> Iterator[bool]:
+        """Yields whether there are any. The graph's own code generator stays as it is."""
         nodes = list(self.graph.nodes)
         to = vars(self).get("meta", {}).get(_DESTINATION, "auto")
         transform = partial(with_regions, nodes, regions := read_regions(nodes), to)
@@ -74,10 +80,21 @@ class AnnotatedModule(GraphModule):
             return lambda body: transform(earlier(body) if earlier else body)
 
         with self.graph.on_generate_code(after):
+            yield bool(regions)
+
+    def recompile(self) -> PythonCode:
+        with self._writing_regions() as has_regions:
             code = super().recompile()
-        if regions:  # Dynamo cannot follow them, and would compile the recorder itself.
+        if has_regions:  # Dynamo cannot follow them, and would compile the recorder itself.
             type(self).forward = torch.compiler.disable(type(self).forward)
         return code
+
+    def print_readable(self, *args: Any, **kwargs: Any) -> Any:
+        with self._writing_regions():
+            return super().print_readable(*args, **kwargs)
+
+    def __copy__(self) -> GraphModule:
+        return _annotated_copy(self, self.meta[_DESTINATION])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> GraphModule:
         copied = super().__deepcopy__(memo)

@@ -59,7 +59,7 @@ def chen(costs: Costs, budget: int | float | str = "min") -> Solution:
     Raises:
         BudgetError: Its result does not fit. The annotations are left as they were.
     """
-    return _solve(costs, budget, _chen)
+    return _solve(costs, budget, _chen, aims_at_memory=True)
 
 
 def rotor(costs: Costs, budget: int | float | str) -> Solution:
@@ -76,7 +76,9 @@ def plan(costs: Costs, budget: int | float | str) -> Solution:
     return _solve(costs, budget, lambda *problem: [*_rotor(*problem), *_planned(*problem)])
 
 
-def _solve(costs: Costs, budget: object, propose: _Proposer) -> Solution:
+def _solve(
+    costs: Costs, budget: object, propose: _Proposer, aims_at_memory: bool = False
+) -> Solution:
     if not isinstance(costs, Costs):
         raise TypeError(
             f"Expected the module's costs, not {type(costs).__name__}. "
@@ -94,7 +96,7 @@ def _solve(costs: Costs, budget: object, propose: _Proposer) -> Solution:
     # A target of nothing asks for the smallest.
     target = 0 if limit.minimal else usable
     proposed = list(filter(None, propose(costs, target))) if graph.stages else []
-    candidates = (proposed or [plain]) if propose is _chen else [plain, *proposed]
+    candidates = (proposed or [plain]) if aims_at_memory else [plain, *proposed]
 
     best = min(candidates, key=lambda candidate: candidate.peak_bytes)
     need = Need(best.peak_bytes, peak_place(graph, best.trial))
@@ -103,7 +105,7 @@ def _solve(costs: Costs, budget: object, propose: _Proposer) -> Solution:
         remedy = "Raise the budget, shrink the batch, or use tightfit.apply, which can go lower."
         minimum = limit.budget_for(need.nbytes, len(graph.ops))
         raise BudgetError(limit.budget_bytes, minimum, need.place, remedy)
-    most_bytes = best.peak_bytes if limit.minimal or propose is _chen else usable
+    most_bytes = best.peak_bytes if limit.minimal or aims_at_memory else usable
     fitting = (candidate for candidate in candidates if candidate.peak_bytes <= most_bytes)
     best = min(fitting, key=lambda candidate: candidate.trial.price.seconds)
 

@@ -45,7 +45,7 @@ class Op:
 
     name: str
     reads: tuple[int, ...]
-    """Values that a replay needs. Weights are always present, so they are left out."""
+    """Values that a replay needs, or that forward holds in case of one. Weights are left out."""
     makes: tuple[int, ...]
     """Values that a replay returns. Empty if the operator cannot be replayed."""
     seconds: float
@@ -136,7 +136,7 @@ class Graph:
         A root outlives everything that can be recomputed from it, whatever the plan. That is
         what lets the runtime drop all other values at any moment.
         """
-        until: dict[int, int] = {}
+        until = {number: -1 for number, value in enumerate(self.values) if value.pin}
         for index, stage in enumerate(self.stages):
             until.update(dict.fromkeys(stage.uses, index))
         for op in reversed(self.ops):

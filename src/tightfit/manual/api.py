@@ -14,9 +14,19 @@ from ..record.contexts import ContextFn
 from ..record.marks import Mark
 from .rules import Policy, mark_for, parse_policy
 from .selection import Selector, callable_parts, select
-from .wrapper import marked_function, set_mark, set_marks_within
+from .wrapper import marked_function, set_mark, set_marks_within, warn_if_dropped_unused
 
 Target = TypeVar("Target", bound=Callable[..., Any] | list[Any] | tuple[Any, ...])
+
+_FOREIGN_OPTIONS = {
+    **dict.fromkeys(
+        ("use_reentrant", "checkpoint_impl", "preserve_rng_state"),
+        "Leave it out: recompute is never reentrant, and always draws the same random numbers.",
+    ),
+    "check_fn": "Pass that function as submodules=.",
+    "cpu_checkpointing": "Pass offload_inputs=True to tightfit.checkpoint.",
+    "offload_level": "Pass level='linear' for level 1, or level='all' for level 2.",
+}
 
 
 def checkpoint(
@@ -29,6 +39,7 @@ def checkpoint(
     offload_inputs: bool = False,
     to: str | os.PathLike[str] = "auto",
     host_limit: int | str | None = None,
+    **foreign: object,
 ) -> Target:
     """Recompute a module's activations in backward, and store only its inputs.
 
@@ -47,7 +58,7 @@ def checkpoint(
     Raises:
         TypeError, ValueError: An argument is not valid. The module is left untouched.
     """
-    _refuse_positional("checkpoint", misplaced)
+    _refuse_others("checkpoint", misplaced, foreign)
     if context_fn is not None and not callable(context_fn):
         raise TypeError(
             f"context_fn={context_fn!r:.60} is not a function. Pass one that returns the two "
@@ -57,16 +68,9 @@ def checkpoint(
         raise TypeError(f"offload_inputs={offload_inputs!r:.60} is not valid. Pass True or False.")
     destination = parse_destination(to, host_limit)
     blocks = _blocks_of(module, submodules, auto_wrap_policy)
-    parsed = parse_policy(policy, blocks)
-    mark = Mark(
-        recompute=True,
-        inputs=Pin.OFFLOAD if offload_inputs else None,
-        rules=parsed.rules,
-        pins_matmuls=parsed.pins_matmuls,
-        context_fn=context_fn,
-        destination=destination,
-    )
-    inner = {part: mark_for(pin, destination) for part, pin in parsed.modules.items()}
+    mark, inner = parse_policy(policy, blocks, destination)
+    inputs = Pin.OFFLOAD if offload_inputs else None
+    mark = replace(mark, recompute=True, inputs=inputs, context_fn=context_fn)
     for block in blocks or ():
         set_marks_within(block, "checkpoint", inner)
     return _marked(module, blocks, "checkpoint", mark)
@@ -79,6 +83,7 @@ def offload(
     level: Literal["all", "linear"] = "all",
     to: str | os.PathLike[str] = "auto",
     host_limit: int | str | None = None,
+    **foreign: object,
 ) -> Target:
     """Move what a module saves off the device in the background, and fetch it ahead of backward.
 
@@ -93,7 +98,7 @@ def offload(
     Raises:
         TypeError, ValueError: An argument is not valid. The module is left untouched.
     """
-    _refuse_positional("offload", misplaced)
+    _refuse_others("offload", misplaced, foreign)
     if level not in ("all", "linear"):
         raise ValueError(
             f"level={level!r:.60} is not valid. Pass 'all', or 'linear' for what those layers save."
@@ -104,7 +109,10 @@ def offload(
     return _marked(module, _blocks_of(module, submodules, None), "offload", mark)
 
 
-def _refuse_positional(name: str, misplaced: tuple[object, ...]) -> None:
+def _refuse_others(name: str, misplaced: tuple[object, ...], foreign: dict[str, object]) -> None:
+    for option in foreign:
+        remedy = _FOREIGN_OPTIONS.get(option, f"See help(tightfit.{name}) for those that it has.")
+        raise TypeError(f"tightfit.{name} has no option {option!r}. {remedy}")
     if misplaced:
         raise TypeError(
             f"tightfit.{name} takes one positional argument. To call a function, write "
@@ -133,6 +141,10 @@ def _blocks_of(target: object, selector: object, policy: object) -> list[nn.Modu
     if not (blocks := callable_parts(roots)):
         cause = "The list is empty" if policy is None else "auto_wrap_policy picks no submodule"
         raise ValueError(f"{cause}, so there is nothing to do. Pass at least one module.")
+    if all(getattr(block.forward, "__func__", None) is nn.Module.forward for block in blocks):
+        raise TypeError(
+            f"A {type(blocks[0]).__name__} has no forward. Pass the module that uses it."
+        )
     return blocks
 
 
@@ -142,4 +154,6 @@ def _marked(target: Target, blocks: list[nn.Module] | None, setter: str, mark: M
         return cast(Target, marked_function(cast(Any, target), mark))
     for block in blocks:
         set_mark(block, (setter, ""), mark)
+    if type(first := blocks[0]) is nn.Sequential and first is target and len(first):
+        warn_if_dropped_unused(first)
     return target

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import filterfalse
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import nn
@@ -27,44 +28,45 @@ _TORCH_PINS = {"SAVE": Pin.KEEP, "RECOMPUTE": Pin.RECOMPUTE, "OFFLOAD": Pin.OFFL
 
 
 class Parsed(NamedTuple):
-    rules: tuple[Rule, ...]
-    pins_matmuls: bool
-    modules: dict[nn.Module, Pin]
+    mark: Mark
+    """It has the rules for operators."""
+    modules: dict[nn.Module, Mark]
 
 
-def parse_policy(policy: object, roots: Sequence[nn.Module] | None) -> Parsed:
+def parse_policy(
+    policy: object, roots: Sequence[nn.Module] | None, destination: Destination
+) -> Parsed:
     """``roots`` are the modules whose submodules it may name. A function has none."""
     rules: list[Rule] = []
-    pins_matmuls, modules = False, dict[nn.Module, Pin]()
+    pins_matmuls, modules = False, dict[nn.Module, Mark]()
     for part in [] if policy is None else policy if isinstance(policy, list | tuple) else [policy]:
-        if isinstance(part, Mapping):
-            by_name: dict[str, Pin] = {}
-            for key, pin in _entries(part):
-                if _torch.is_operator(key):
-                    by_name.setdefault(_name_of(key), pin)
-                    pins_matmuls |= pin is not Pin.RECOMPUTE and _is_heavy(key)
-                    continue
-                for module in _selected(key, roots):
-                    modules.setdefault(module, pin)
-            rules += [_NamedRule(by_name)] if by_name else []
-        else:
+        if not isinstance(part, Mapping):
             rules.append(_FunctionRule(_checked_function(part)))
             pins_matmuls |= part is not policies.keep_float8_scales
-    return Parsed(tuple(rules), pins_matmuls, modules)
+            continue
+        for keys, pin in _entries(part):
+            if operators := list(filter(_torch.is_operator, keys)):
+                rules.append(_NamedRule(frozenset(map(_name_of, operators)), pin))
+                pins_matmuls |= pin is not Pin.RECOMPUTE and any(map(_is_heavy, operators))
+            # Inside a module that is named, only the rules that came before it have a say.
+            mark = replace(mark_for(pin, destination), rules=tuple(rules), final=True)
+            for key in filterfalse(_torch.is_operator, keys):
+                modules = dict.fromkeys(_selected(key, roots), mark) | modules
+    whole = Mark(rules=tuple(rules), pins_matmuls=pins_matmuls, destination=destination)
+    return Parsed(whole, modules)
 
 
 def mark_for(pin: Pin, destination: Destination) -> Mark:
     if pin is Pin.RECOMPUTE:
-        return Mark(recompute=True)
+        return Mark(recompute=True, destination=destination)
     return Mark(inputs=pin, results=pin, destination=destination)
 
 
-def _entries(policy: Mapping[object, object]) -> Iterator[tuple[object, Pin]]:
+def _entries(policy: Mapping[object, object]) -> Iterator[tuple[list[object], Pin]]:
     for keys, word in policy.items():
         if (pin := _pin_of(word)) is None:
             raise ValueError(f"The policy has None for {keys!r:.60}. Use {_WORDS}.")
-        for key in keys if isinstance(keys, tuple | frozenset) else [keys]:
-            yield key, pin
+        yield list(keys) if isinstance(keys, tuple | frozenset) else [keys], pin
 
 
 def _pin_of(word: object) -> Pin | None:
@@ -125,11 +127,12 @@ def _checked_function(function: object) -> Callable[[Operation], object]:
 
 @dataclass(frozen=True)
 class _NamedRule:
-    pins: dict[str, Pin]
+    names: frozenset[str]
+    pin: Pin
 
     def __call__(self, operation: Operation) -> Pin | None:
         name = facts_of(operation.func).name
-        return self.pins.get(name) or self.pins.get(name.rpartition(".")[0])
+        return self.pin if name in self.names or name.rpartition(".")[0] in self.names else None
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,14 @@ import weakref
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import accumulate, count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _torch
 from .._torch import Storage
-from ..record.weights import switch_to_copy
+from ..record.weights import sample_of, switch_to_copy
 from ..transfer import Store
 from .slots import Guard, Refill, Slot
 
@@ -69,6 +70,12 @@ class _Step:
         return range(len(self.sent) - staying, len(self.sent))
 
 
+class _Shared(NamedTuple):
+    slot: weakref.ref[Slot]
+    guard: Guard
+    sample: Tensor
+
+
 class _Window:
     """Slots whose transfers may be under way, oldest first. It keeps none of them alive."""
 
@@ -102,9 +109,7 @@ class Traffic:
         self._changes: list[Tensor] = []
         self._refills: weakref.WeakSet[Refill] = weakref.WeakSet()
         self._weights: weakref.WeakSet[Storage] = weakref.WeakSet()
-        self._shared: weakref.WeakKeyDictionary[Storage, tuple[weakref.ref[Slot], Guard]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._shared: weakref.WeakKeyDictionary[Storage, _Shared] = weakref.WeakKeyDictionary()
 
     def begin_block(self) -> None:
         if self._step_is_over or (self._step.sent and not (self._away or self._withholds())):
@@ -125,11 +130,17 @@ class Traffic:
 
     def share(self, storage: Storage, slot: Slot, guard: Guard) -> None:
         """Later blocks may take this slot for the storage, so that it is held or moved once."""
-        self._shared[storage] = weakref.ref(slot), guard
+        self._shared[storage] = _Shared(weakref.ref(slot), guard, sample_of(storage).clone())
 
     def shared(self, storage: Storage) -> Slot | None:
-        reference, guard = self._shared.get(storage, (None, None))
-        return reference() if reference and guard and guard.holds else None
+        entry = self._shared.get(storage)
+        slot = entry.slot() if entry and entry.guard.holds else None
+        if entry and slot and slot.parcel:  # Its copy may be from before a write through `.data`.
+            changed = (sample_of(storage) != entry.sample).any()
+            if changed.is_cpu:
+                return None if changed else slot
+            self._changes.append(changed)
+        return slot
 
     def lend(self, slot: Slot) -> None:
         entry = -slot.first_node, next(self._serial_numbers), weakref.ref(slot)
@@ -203,9 +214,9 @@ class Traffic:
         changes, self._changes = self._changes, []
         if changes and torch.stack(changes).any():
             raise RuntimeError(
-                "A weight or an input of a checkpointed block has changed since forward, so the "
-                "block cannot be recomputed and these gradients are wrong. Call backward() before "
-                "the optimizer step or the write."
+                "A weight or an input of a block has changed since forward, so the block cannot be "
+                "recomputed or fetched, and these gradients are wrong. Call backward() before the "
+                "optimizer step or the write."
             )
 
     def _take_back(self, node_number: int) -> None:

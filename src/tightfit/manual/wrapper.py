@@ -1,5 +1,7 @@
 """Puts marks on modules and functions."""
 
+import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, wraps
@@ -27,11 +29,23 @@ class MarkedForward(ForwardStandIn):
         super().__init__(model, inner)
         self.marks: dict[Key, Mark] = {}
         """Outermost first."""
+        self.unused: list[Callable[[], object]] = []
+        """What to call off when it first runs."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self._call_off()
         # Dynamo cannot trace the making of a bound method.
         forward = self.inner or partial(type(self.model).forward, self.model)
         return _run(list(self.marks.values()), forward, self.model, args, kwargs)
+
+    def detach(self) -> None:
+        super().detach()
+        self._call_off()
+
+    def _call_off(self) -> None:
+        while self.unused:
+            self.unused.pop()()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MarkedForward, (self.model, self.inner), {"marks": self.marks}
@@ -55,6 +69,25 @@ def set_marks_within(root: nn.Module, setter: str, marks: Mapping[nn.Module, Mar
     """Replace all that an earlier call of ``setter`` for this root has put on its submodules."""
     for name, module in list(root.named_modules())[1:]:
         set_mark(module, (setter, name), marks.get(module))
+
+
+def warn_if_dropped_unused(sequence: nn.Sequential) -> None:
+    """A slice of a ``Sequential`` is a new module. It shows by dying while its layers live on."""
+    wrapper = MarkedForward.of(sequence)
+    assert wrapper is not None
+    finalizer = weakref.finalize(wrapper, _warn_of_slice, weakref.ref(sequence[0]))
+    finalizer.atexit = False
+    wrapper.unused.append(finalizer.detach)
+
+
+def _warn_of_slice(layer: "weakref.ref[nn.Module]") -> None:
+    if layer() is not None:
+        warnings.warn(
+            "A Sequential that was given to tightfit.checkpoint or tightfit.offload is gone "
+            "without having run, so that had no effect. A slice is a new module: pass "
+            "list(model[:4]) to take each layer, or put the slice into the model.",
+            stacklevel=1,
+        )
 
 
 def clear_marks(modules: Iterable[nn.Module]) -> None:

@@ -44,6 +44,8 @@ class Mark:
     """Offload what linear layers save."""
     rules: tuple[Rule, ...] = ()
     """They pin operators' results. The first that answers decides."""
+    final: bool = False
+    """The rules of the marks around it are not asked."""
     pins_matmuls: bool = False
     """Those rules may keep or offload the result of a matmul."""
     context_fn: ContextFn | None = None
@@ -154,6 +156,8 @@ class Marking:
             for rule in mark.rules:
                 if pin := rule(operation):
                     return self._pin_results(result, pin, mark)
+            if mark.final:
+                return
 
     def _pin_results(self, result: Any, pin: Pin, mark: Mark) -> None:
         # To a checkpoint, keeping only means not recomputing, and an offload around it still holds.

@@ -209,6 +209,7 @@ class Storages:
         if old.stored and self.repinned and not cell.exposed:
             new = self._tape.values[value]
             new.pin, new.destination, new.pinned_at = old.pin, old.destination, index
+            old.pin = old.pin if old.copied else None
             self.repinned(cell, storage)
         return value
 

@@ -80,7 +80,7 @@ class Trace:
         self._ops = [
             Op(
                 name=facts_of(op.func).name,
-                reads=tuple(inputs_of(tape, index)) if makes[index] else (),
+                reads=self._reads(inputs_of(tape, index), bool(makes[index])),
                 makes=makes[index],
                 seconds=0.0,
                 live_bytes=live,
@@ -114,6 +114,10 @@ class Trace:
                 first, end = (bisect_right(self._node_numbers, n) for n in (node.number, last + 1))
                 before = live_bytes[first] - tape.ops[first].new_bytes if first < end else 0
                 node.working_bytes = max(live_bytes[first:end], default=0) - before
+
+    def _reads(self, inputs: list[int], replayable: bool) -> tuple[int, ...]:
+        """Forward holds an operator's roots before it turns out that it will never be replayed."""
+        return tuple(v for v in inputs if replayable or self.values[v].producer is None)
 
     def _without_roots(self, makes: tuple[int, ...]) -> tuple[int, ...]:
         """An operator that is replayed for one result also makes those that a pin has stored.
