@@ -154,6 +154,7 @@ def _marked(target: Target, blocks: list[nn.Module] | None, setter: str, mark: M
         return cast(Target, marked_function(cast(Any, target), mark))
     for block in blocks:
         set_mark(block, (setter, ""), mark)
-    if type(first := blocks[0]) is nn.Sequential and first is target and len(first):
+    first: Any = target
+    if type(first) is nn.Sequential and blocks[0] is first and len(first):
         warn_if_dropped_unused(first)
     return target
