@@ -1,7 +1,6 @@
 """`tightfit.offload` on its own."""
 
 import copy
-import random
 import time
 from functools import partial
 
@@ -13,7 +12,6 @@ import tightfit
 from helpers import ROWS, WIDTH, Net, assert_same_marked_training, batch, marked, stored_bytes
 from tightfit import offload
 from tightfit.manual import traffic
-from tightfit.record.storages import Storages
 from tightfit.record.tape import Destination
 from tightfit.runtime.stores import store_for
 from tightfit.transfer import DiskStore, disk
@@ -122,24 +120,6 @@ def test_a_slow_link_costs_time_and_not_memory(monkeypatch):
         block.register_forward_hook(count)
     model(X.clone()).backward()
     assert max(most) <= 10 * UNIT
-
-
-def test_a_copys_thread_may_free_a_storage_at_the_worst_moment(monkeypatch):
-    """The next storage then gets the ``id`` of one whose death has not been seen yet."""
-    flights, bury, choose = [], Storages.bury, random.Random(0)
-
-    def bury_then_free(storages):
-        bury(storages)
-        if flights and choose.random() < 0.1:
-            buffers, copying = flights.pop(0)
-            copying.cancelled() or copying.result()
-            buffers.clear()
-
-    monkeypatch.setattr(disk._DiskParcel, "let_go_when_sent", lambda p: flights.append(p._flight))
-    monkeypatch.setattr(Storages, "bury", bury_then_free)
-    mark = partial(tightfit.checkpoint, policy={tightfit.policies.MATMULS: "offload"})
-    for _ in range(10):  # A weight's storage gets its Python object in the first step.
-        assert_same_marked_training(Net(depth=8), mark, steps=1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16, torch.complex64])

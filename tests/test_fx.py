@@ -16,6 +16,8 @@ import tightfit
 from helpers import ROWS, WIDTH, CountOps, allocator_peak, batch, stored_bytes, train
 from tightfit.fx import chen, generate, plan, profile, rotor
 from tightfit.fx.stages import linearise
+from tightfit.record.storages import Storages
+from tightfit.transfer import disk
 
 X = batch(4 * ROWS)
 CHECKPOINT, OFFLOAD = "activation_checkpoint", "activation_offload"
@@ -255,6 +257,23 @@ def test_random_annotations_train_the_same(seed):
             path = path[: choose.randint(0, len(path))] + [number] * choose.randint(0, 2)
         node.meta.update({CHECKPOINT: path[:4], OFFLOAD: choose.random() < 0.15 or None})
     assert_same(generate(traced), traced, inputs)
+
+
+def test_a_copys_thread_may_free_a_storage_at_the_worst_moment(monkeypatch):
+    """The next storage then gets the ``id`` of one whose death has not been seen yet."""
+    flights, bury, choose = [], Storages.bury, random.Random(0)
+
+    def bury_then_free(storages):
+        bury(storages)
+        if flights and choose.random() < 0.2:
+            buffers, copying = flights.pop(0)
+            copying.cancelled() or copying.result()
+            buffers.clear()
+
+    monkeypatch.setattr(disk._DiskParcel, "let_go_when_sent", lambda p: flights.append(p._flight))
+    monkeypatch.setattr(Storages, "bury", bury_then_free)
+    for seed in (2, 3) * 6:
+        test_random_annotations_train_the_same(seed)
 
 
 def peak_bytes(model, inputs):
