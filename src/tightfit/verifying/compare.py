@@ -1,5 +1,6 @@
 """Finds the first difference between what two runs of a step left."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,8 @@ class Observed(NamedTuple):
 
 def first_difference(ours: Observed, plain: Observed, tolerance: float) -> str | None:
     """``tolerance`` is a share of each tensor's largest element."""
-    for actual, expected in zip(ours, plain, strict=True):
+    pairs: Iterable[tuple[Any, Any]] = zip(ours, plain, strict=True)
+    for actual, expected in pairs:
         if missing := sorted(actual.keys() ^ expected.keys()):
             return f"{missing[0]} exists in only one of the runs"
         largest = max(map(_scale, expected.values()), default=0.0)
