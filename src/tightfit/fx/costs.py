@@ -15,7 +15,7 @@ from ..graph import Graph
 from ..manual.blocks import marks_suspended
 from ..options import parse_options, require_optimizer
 from ..record.operators import facts_of
-from ..record.tensors import differentiable, leaves
+from ..record.tensors import differentiable, leaves, tensors_in
 from ..record.trace import Trace
 from ..runtime.controller import Controller, require_supported
 from ..runtime.dry import dry_trace
@@ -66,7 +66,7 @@ def profile(
     if BudgetedForward.within(module):
         raise ValueError("The module has a budget already. Call tightfit.remove(module) first.")
     inputs, weights, walk = _arguments(module, example), Weights(module), _Walk(module)
-    devices = (item.device for item in leaves(inputs) if isinstance(item, Tensor))
+    devices = (tensor.device for tensor in tensors_in(inputs))
     device = weights.device or next(devices, torch.device("cpu"))
     require_supported(device)
     with marks_suspended():
@@ -126,7 +126,7 @@ class _Walk(Interpreter):
         assert recording is not None
         self.first_ops.append(len(recording.recorder.tape.ops))
         result = super().run_node(n)
-        if not any(isinstance(item, Tensor) and item.requires_grad for item in leaves(result)):
+        if not any(tensor.requires_grad for tensor in tensors_in(result)):
             self.constant.add(len(self.first_ops) - 1)
         return result
 

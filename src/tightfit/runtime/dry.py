@@ -15,7 +15,7 @@ from ..record.operators import ATTENTION
 from ..record.recorder import Recorder
 from ..record.storages import Storages
 from ..record.tape import Origin, Tape, TapeOp
-from ..record.tensors import arguments_tensors, differentiable, leaves, size_of
+from ..record.tensors import arguments_tensors, differentiable, leaves, size_of, tensors_in
 from ..record.trace import Signature, Trace, ending, signature
 from .recording import Recording
 
@@ -35,7 +35,7 @@ def dry_trace(
     weights = {id(fake.untyped_storage()): fake for fake in fakes.values()}
     storages = _DryStorages(tape, estimator, weights, estimator.allocated, in_place=True)
     recording = Recording(_DryRecorder(tape, storages, estimator, estimator, device), estimator)
-    for tensor in arguments_tensors(leaves(inputs)):
+    for tensor in tensors_in(inputs):
         storages.count_outside(tensor, tensor.untyped_storage())
 
     def recorded() -> Trace:
