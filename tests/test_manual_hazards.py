@@ -64,6 +64,7 @@ def test_a_second_forward_may_write_weights_that_the_first_read():
     [
         lambda model, x: x.mul_(2),
         lambda model, x: x.numpy().fill(0),
+        lambda model, x: x.numpy()[101, 3:5].fill(0),
         lambda model, x: x.untyped_storage().resize_(0),
         lambda model, x: model.blocks[1][0].bias.data.add_(1),
         lambda model, x: model.blocks[1][0].bias.detach().add_(1),

@@ -15,7 +15,7 @@ from ..record.marks import Mark
 from ..record.recorder import Recorder
 from ..record.replay import rebuild, replaying
 from ..record.storages import Storages
-from ..record.tape import Cell, Tape, TapeOp
+from ..record.tape import Cell, Contents, Tape, TapeOp
 from ..record.tensors import is_weight, size_of, watch_of
 from ..runtime.handles import Handle
 from ..runtime.recording import Recording, forget_recording
@@ -56,6 +56,13 @@ def manual_call(mark: Mark, inputs: list[Tensor], device: torch.device) -> Itera
         for value in recorder.marking.close(escaped, call.slots.__contains__):
             call.overwritten(value)
         call.finish(recorder.marking.whole, recording.handles(), escaped)
+
+
+def _is_data(contents: Contents) -> bool:
+    """Whether it is a batch or a mask. A slice of a whole data set is too much to read through."""
+    assert contents.guard is not None
+    tensor = contents.guard[0]
+    return not (tensor.requires_grad or is_weight(tensor)) and 2 * tensor.nbytes >= contents.nbytes
 
 
 class _Call:
@@ -153,10 +160,13 @@ class _Call:
         whole.connect(self.tape.ops, self.tape.values)
         values = self.tape.values
         in_place = {v: weight for v in whole.inputs if (weight := values[v].weight) is not None}
+        data = {value for value in in_place if _is_data(values[value])}
         guards = self._take_inputs(whole.inputs)
         self.tape.weights = {id(s): values[v] for v, s in in_place.items() if v not in guards}
         for block, refill in self._refills(whole, handles, guards).items():
-            refill.sample({value: in_place[value] for value in block.inputs & in_place.keys()})
+            refill.sample(
+                {value: in_place[value] for value in block.inputs & in_place.keys()}, data
+            )
             self.traffic.reads_weights(refill)
 
         outputs = {cell.value: cell.storage() for cell in escaped}

@@ -8,7 +8,7 @@ the slots of its inputs. So each value goes when the last node that could need i
 
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Set
 from contextlib import nullcontext, suppress
 from typing import NamedTuple, Protocol
 
@@ -21,7 +21,7 @@ from ..errors import OffloadError
 from ..graph import Block
 from ..record.replay import rebuild, replaying
 from ..record.tape import Tape
-from ..record.weights import sample_of, storage_of_weight
+from ..record.weights import checksum_of, sample_of, storage_of_weight
 from ..runtime.handles import Handle
 from ..runtime.recording import current_recording
 from ..transfer import Parcel, Store
@@ -129,13 +129,22 @@ class Refill:
         self._context = tape.ops[block.first_op].context
         self._spent = False
         self._sampled: list[int] = []
+        self._summed: list[int] = []
         self._samples: Tensor | None = None
 
-    def sample(self, in_place: Mapping[int, Storage]) -> None:
-        """Versions miss writes through ``.data``, numpy and fused optimizers. Bytes do not."""
+    def sample(self, in_place: Mapping[int, Storage], data: Set[int]) -> None:
+        """Versions miss writes through ``.data``, numpy and fused optimizers. Bytes do not.
+
+        ``data`` has the inputs that a loader may refill in part, so all of their bytes count.
+        """
         self._sampled = [value for value, storage in in_place.items() if storage.nbytes()]
+        self._summed = [value for value in self._sampled if value in data]
         if self._sampled:
-            self._samples = torch.stack([sample_of(in_place[value]) for value in self._sampled])
+            self._samples = self._fingerprint(in_place.__getitem__)
+
+    def _fingerprint(self, storage_of: Callable[[int], Storage]) -> Tensor:
+        samples = [sample_of(storage_of(value)) for value in self._sampled]
+        return torch.cat(samples + [checksum_of(storage_of(value)) for value in self._summed])
 
     def run(self) -> None:
         tape, outputs = self.tape, dict(self.outputs)
@@ -174,7 +183,7 @@ class Refill:
             )
         if self._samples is not None:
             with _torch.unrecorded(), _torch.as_recorded():
-                now = torch.stack([sample_of(self._in_place(value)) for value in self._sampled])
+                now = self._fingerprint(self._in_place)
                 self._lender.expect_false((now != self._samples).any())
 
     def _in_place(self, value: int) -> Storage:

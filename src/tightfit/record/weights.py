@@ -12,9 +12,11 @@ from torch import Tensor
 from .. import _torch
 from .._torch import Storage
 from .tape import Contents, Tape
-from .tensors import View
+from .tensors import View, extent
 
 _SAMPLE_BYTES = 64
+_DIGEST_BLOCKS = 61
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def storage_of_weight(contents: Contents) -> Storage:
@@ -75,6 +77,23 @@ def sample_of(storage: Storage) -> Tensor:
     stride -= stride > 0 and stride % 2 == 0
     size = _SAMPLE_BYTES if storage.nbytes() else 0
     return View(torch.uint8, 0, (size,), (stride,), False, False).on(storage)
+
+
+def digest_of(tensor: Tensor) -> Tensor:
+    """Sums over every byte, block by block. It costs one read, and allocates next to nothing."""
+    reach, word = extent(tensor), _WORDS.get(tensor.itemsize, torch.int64)
+    start, count = reach.start // word.itemsize, len(reach) // word.itemsize
+    with _torch.unrecorded(), _torch.without_function_modes():
+        words = View(word, start, (count,), (1,), False, False).on(tensor.untyped_storage())
+        rest = count % _DIGEST_BLOCKS
+        blocks = words[rest:].view(_DIGEST_BLOCKS, count // _DIGEST_BLOCKS)
+        return torch.cat([words[:rest], blocks.sum(1, dtype=word)])
+
+
+def checksum_of(storage: Storage) -> Tensor:
+    """The digest of a whole storage, as bytes."""
+    words = View(torch.int64, 0, (storage.nbytes() // 8,), (1,), False, False).on(storage)
+    return digest_of(words).view(torch.uint8)
 
 
 def _unchanged(contents: Contents) -> bool:

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from .. import _torch
 from .._torch import Storage
-from ..record.tensors import View, extent
+from ..record.weights import digest_of
 
 _COPY_BYTES = 64 * 1024
-_DIGEST_BLOCKS = 61
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 _live: "weakref.WeakSet[Leaf]" = weakref.WeakSet()
 
@@ -56,7 +54,7 @@ class Leaf:
             return
         if tensor.nbytes <= _COPY_BYTES and not tensor.requires_grad:
             self.copy()
-        self._digest = _digest_of(self.tensor)
+        self._digest = digest_of(self.tensor)
 
     def copy(self, of: Tensor | None = None) -> None:
         """Go on with a copy. It is differentiable, so gradients still reach the original."""
@@ -72,18 +70,7 @@ class Leaf:
     def _unchanged(self) -> bool:
         if _state_of(self.tensor) != self._state:
             return False
-        return self._digest is None or torch.equal(_digest_of(self.tensor), self._digest)
-
-
-def _digest_of(tensor: Tensor) -> Tensor:
-    """Sums over every byte, block by block. It costs one read, and allocates next to nothing."""
-    reach, word = extent(tensor), _WORDS.get(tensor.itemsize, torch.int64)
-    start, count = reach.start // word.itemsize, len(reach) // word.itemsize
-    with _torch.unrecorded(), _torch.without_function_modes():
-        words = View(word, start, (count,), (1,), False, False).on(tensor.untyped_storage())
-        rest = count % _DIGEST_BLOCKS
-        blocks = words[rest:].view(_DIGEST_BLOCKS, count // _DIGEST_BLOCKS)
-        return torch.cat([words[:rest], blocks.sum(1, dtype=word)])
+        return self._digest is None or torch.equal(digest_of(self.tensor), self._digest)
 
 
 def _state_of(tensor: Tensor) -> object:
