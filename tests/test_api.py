@@ -22,7 +22,7 @@ from tightfit.options import parse_budget
 
 def test_the_public_names():
     classes = ["BudgetError", "OffloadError", "Report", "Verification", "VerificationError"]
-    functions = ["apply", "checkpoint", "offload", "remove", "report", "verify"]
+    functions = ["apply", "checkpoint", "offload", "remove", "report", "verify", "zeropp"]
     assert sorted(tightfit.__all__) == sorted([*classes, *functions, "fx", "policies"])
 
 

@@ -2,6 +2,7 @@
 
 from . import fx, policies
 from .api import apply, remove, report, verify
+from .communication.api import zeropp
 from .errors import BudgetError, OffloadError, VerificationError
 from .manual.api import checkpoint, offload
 from .reporting import Report
@@ -21,4 +22,5 @@ __all__ = [
     "remove",
     "report",
     "verify",
+    "zeropp",
 ]

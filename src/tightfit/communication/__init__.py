@@ -1,0 +1,1 @@
+"""ZeRO++ (Wang et al., arXiv:2306.10209) as collectives for FSDP2."""
