@@ -1,4 +1,4 @@
-"""zeropp on real ranks, beside plain FSDP2. Each launch runs many cases, since launching is slow."""
+"""zeropp on real ranks, beside plain FSDP2. A launch is slow, so each runs many cases."""
 
 import copy
 import os
