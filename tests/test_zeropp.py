@@ -274,7 +274,7 @@ def test_deepspeeds_keys(tmp_path, encoding):
         ({"config": "no such file.json"}, "no such file.json.* cannot be read"),
         ({"config": {"stage": 3}}, "none of zero_quantized_weights"),
         ({"config": {"zero_optimization": True}}, "zero_optimization=True"),
-        ({"config": {"zero_optimization": {"stage": 2, **KEYS}}}, "Set stage to 3"),
+        ({"config": {"zero_optimization": {"stage": 2, **KEYS}}}, "stage=2 .* the number 3"),
         ({"config": {WEIGHTS: "false"}}, f"{WEIGHTS}='false'.* true or false"),
         ({"config": {PARTITION: "auto"}}, f"{PARTITION}='auto'.* ranks in a node"),
         ({"config": {**KEYS, "zero_quantised_gradient": True}}, f"Write {GRADIENTS}"),

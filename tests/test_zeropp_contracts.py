@@ -50,7 +50,7 @@ def gathers_hold_padded_shards_in_order():
     rows = [[1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 3, 3], [1, 0, 2, 2, 0, 0, 3, 3, 3, 0, 0, 0]]
     assert gathers[0]["input"].tolist() == rows[dist.get_rank()]
     assert gathers[0]["output_tensor"].view(2, -1).tolist() == rows
-    assert not _private.reshards_to_fewer_ranks(unit)
+    assert _private.reshards_after_backward(unit) and not _private.reshards_to_fewer_ranks(unit)
 
 
 def mixed_dtypes_are_gathered_as_bytes_with_no_alignment():

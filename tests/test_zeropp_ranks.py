@@ -336,6 +336,11 @@ def node_copies():
         update()
         backward(loss)
 
+    for last in (False, False, True):
+        model.set_reshard_after_backward(last)
+        backward(model(mine))
+    assert not held(model)
+
     model.set_reshard_after_forward(False)
     model(mine)
     assert held(model) == gather.lasting_bytes == 0
@@ -437,7 +442,6 @@ def plain_models():
         late = Model()
     policy = MixedPrecisionPolicy(torch.bfloat16)
     zeropp(late, node_size=2, mp_policy=policy, **ALL).to_empty(device=device())
-    late.head.weight = late.embedding.weight
     early = zeropp(Model(), node_size=2, mp_policy=policy, **ALL)
     late.load_state_dict(early.state_dict())
     assert_equal(train(late), train(early))

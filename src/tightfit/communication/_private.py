@@ -25,6 +25,11 @@ def reshards_to_fewer_ranks(unit: Unit) -> bool:
     return after is not None and after.shard_mesh_size != unit._group.mesh_info.shard_mesh_size
 
 
+def reshards_after_backward(unit: Unit) -> bool:
+    """FSDP2 has no getter for it."""
+    return bool(unit._group.reshard_after_backward)
+
+
 def is_stock(collective: object) -> bool:
     """Whether it is what FSDP2 starts with. Those classes are not exported."""
     return type(collective).__name__ in ("DefaultAllGather", "DefaultReduceScatter")

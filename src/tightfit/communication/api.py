@@ -90,7 +90,7 @@ def _request(model: nn.Module, settings: Settings, mp_policy: object) -> Request
         world: Any = dist.group.WORLD
         timeout = _private.timeout_of(world, sharding.training_device(model))
         shapes = _digest(model.parameters())
-        groups = {_ranks(world): Sharding(dist.get_backend_config(), timeout, shapes)}
+        groups = {_ranks(world): Sharding(str(dist.get_backend()), timeout, shapes)}
     return Request(settings, repr(mp_policy), network.place(), sharded, groups)
 
 
@@ -110,7 +110,7 @@ def _existing_groups(
         group: Any = members[0].process_group
         timeout = _private.timeout_of(group, members[0].device)
         shapes = _digest(weight.parameter for unit in members for weight in unit.weights)
-        groups[ranks] = Sharding(dist.get_backend_config(group), timeout, shapes)
+        groups[ranks] = Sharding(str(dist.get_backend(group)), timeout, shapes)
     return groups
 
 

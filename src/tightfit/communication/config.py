@@ -81,7 +81,7 @@ def _bits(bits: object) -> int:
 
 
 def _count(name: str, count: object, otherwise: str) -> int:
-    message = f"{name}={count!r:.60} is not valid. Give the ranks in a node, {otherwise}."
+    message = f"{name}={count!r:.60} is not valid. Give the ranks in a node as an int, {otherwise}."
     if isinstance(count, bool) or not isinstance(count, numbers.Integral):
         raise TypeError(message)
     if int(count) < 1:
@@ -143,8 +143,8 @@ def _keys_of(config: Mapping[Any, Any]) -> dict[str, Any]:
         )
     if section.get("stage", 3) != 3:
         raise ValueError(
-            f"The config has stage={section['stage']!r:.60}, but ZeRO++ shards the weights. "
-            "Set stage to 3."
+            f"stage={section['stage']!r:.60} in the config is not valid for ZeRO++. "
+            "Set stage to the number 3."
         )
     return found
 

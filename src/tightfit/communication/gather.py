@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._torch_distributed import Unit
+from . import _private
 from .collective import ROUNDING_BYTES, Collective
 from .layout import Layout, Shard, layout_of
 from .network import Network, undisturbed
@@ -48,16 +49,18 @@ class NodeCopy:
             if not self._forwards:
                 self.rows = None
 
-    def read(self, last_use: bool) -> Tensor | None:
+    def read(self) -> Tensor | None:
         rows = self.rows
         if rows is not None and rows.device.type != "cpu":
             # An explicit unshard() gathers on another stream than backward does.
             rows.record_stream(torch.accelerator.current_stream(rows.device))
-        if last_use:
-            self._forwards, self._read = self._forwards - 1, True
-            if self._forwards <= 0:
-                self.rows = None
         return rows
+
+    def after_backward(self, resharding: bool) -> None:
+        self._forwards, self._read = self._forwards - 1, True
+        # A unit that stays whole runs its next forward with no gather, on these same weights.
+        if self._forwards <= 0 and resharding:
+            self.rows = None
 
 
 class Gather(Collective):
@@ -103,9 +106,13 @@ class Gather(Collective):
         """The rows of this rank's rail, which are its share of what the node needs."""
         # A checkpoint around the unit gathers in backward too, but as for a forward.
         in_backward = self._unit.in_backward or _torch.backward_id() >= 0
-        if in_backward and (kept := self._copy.read(self._unit.in_backward)) is not None:
-            return kept
-        if not in_backward:
+        if in_backward:
+            kept = self._copy.read()
+            if self._unit.in_backward:
+                self._copy.after_backward(_private.reshards_after_backward(self._unit))
+            if kept is not None:
+                return kept
+        else:
             self._copy.replace(None)
         row = shard.view(1, -1)
         row = row.view(torch.uint8) if layout is None else _encoded(row, layout)
