@@ -1,4 +1,4 @@
-"""Every use of private torch API, each with its reason.
+"""Every use of private torch API outside torch.distributed, each with its reason.
 
 ``tests/test_torch_contracts.py`` pins the behaviour that is relied on here.
 """
@@ -219,6 +219,12 @@ def wrapped_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [part for part in parts if isinstance(part, torch.Tensor)]
 
 
+def hollow(wrapper: torch.Tensor) -> torch.Tensor:
+    """A tensor that shares a wrapper subclass's count of writes, and holds none of its data."""
+    with unrecorded(), without_function_modes():
+        return wrapper.detach()
+
+
 def disarm(storage: Storage) -> None:
     storage.data_ptr()
 
@@ -381,6 +387,10 @@ def fake_mode() -> Any:
 
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+def is_faking() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], nested: Any) -> Any:

@@ -4,17 +4,143 @@ Nothing here imports FSDP2 or DTensor: a process that has not done so has none o
 ``tests/test_torch_contracts.py`` pins the behaviour that is relied on.
 """
 
+import os
 import sys
-from typing import Any, NamedTuple
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 
 def _class(module: str, name: str) -> type | tuple[()]:
     """For ``isinstance``. The empty tuple matches nothing."""
     return getattr(sys.modules.get(module), name, ())
+
+
+def is_running() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def shared_store() -> Any:
+    """The default group's store, on a connection of its own."""
+    store: Any = dist.distributed_c10d._get_default_store()
+    return store.clone()
+
+
+def store_key(name: str) -> str:
+    # A job that torchrun restarts may get the same store.
+    return f"tightfit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+
+
+# DTensor, and the tensor that a functional collective returns before it is over.
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return isinstance(tensor, _class("torch.distributed.tensor", "DTensor"))
+
+
+def _pending_class() -> type | tuple[()]:
+    return _class("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+
+
+def wraps_local(kind: type) -> bool:
+    """Whether the class turns each operator into ordinary ones on this rank's data."""
+    return issubclass(kind, (_class("torch.distributed.tensor", "DTensor"), _pending_class()))
+
+
+def local_of(tensor: Any, wait: bool = False) -> Tensor:
+    """This rank's data. Unlike ``to_local``, it adds no node to the graph."""
+    if type(tensor) is not Tensor and is_dtensor(tensor):
+        tensor = tensor._local_tensor
+    pending: Any = tensor
+    if type(tensor) is not Tensor and isinstance(tensor, _pending_class()):
+        tensor = pending.trigger_wait() if wait else pending.elem
+    local: Tensor = tensor
+    return local
+
+
+def rewrapping(tensor: Any) -> Callable[[Tensor], Tensor]:
+    """What makes such a tensor again from its local data, without keeping this one alive."""
+    if not is_dtensor(tensor):
+        return lambda local: local
+    return partial(_dtensor, type(tensor), tensor._spec)
+
+
+def _dtensor(kind: Callable[..., Tensor], spec: object, local: Tensor) -> Tensor:
+    return kind(local, spec, requires_grad=False)
+
+
+def keeps_local_size(node: Any) -> bool:
+    """Whether it is the node of ``DTensor.from_local``, which runs no operator."""
+    return bool(node.name() == "_FromTorchTensorBackward")
+
+
+# DistributedDataParallel and pipelines, which call the model and cannot be seen from it.
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    ddp: DistributedDataParallel | None = DistributedDataParallel._get_active_ddp_module()
+    return ddp
+
+
+def copies_outputs(ddp: DistributedDataParallel) -> bool:
+    """Whether this forward's outputs will be cloned by a node of DDP's own."""
+    if ddp.static_graph:
+        return not ddp._static_graph_delay_allreduce_enqueued
+    return bool(ddp.find_unused_parameters)
+
+
+def around_output_copies(
+    ddp: DistributedDataParallel, around: Callable[[Callable[[Any], Any], list[Any]], list[Any]]
+) -> None:
+    """Once, call ``around`` with what DDP does after forward and the items of the output."""
+
+    def post_forward(output: Any) -> Any:
+        del vars(ddp)["_post_forward"]
+        items, structure = tree_flatten(output)
+        return tree_unflatten(around(ddp._post_forward, items), structure)
+
+    vars(ddp)["_post_forward"] = post_forward
+
+
+def running_stage() -> Any:
+    """The pipeline stage that is calling the model, if one is."""
+    kind: Any = _class("torch.distributed.pipelining.stage", "_PipelineStageBase")
+    for frame, _ in traceback.walk_stack(sys._getframe()) if kind else ():
+        if frame.f_code is kind.forward_maybe_with_nosync.__code__:
+            return frame.f_locals["self"]
+    return None
+
+
+def receive_buffers(stage: Any) -> list[Tensor]:
+    """A stage has one for each micro-batch's input, and one for its output's gradient."""
+    chunks = [*stage.args_recv_info.values(), *stage.grad_recv_info.values()]
+    buffers = (getattr(info, "buffer", None) for infos in chunks for info in infos)
+    return [buffer for buffer in buffers if buffer is not None]
+
+
+# FSDP2.
+
+
+def outermost_sharded(model: nn.Module) -> nn.Module:
+    """The model, or the sharded module around it whose forward is running."""
+    if not _class("torch.distributed.fsdp", "FSDPModule"):
+        return model
+    states = sys.modules["torch.distributed._composable_state"]._module_state_mapping
+    sharded: list[Any] = list(filter(is_sharded, list(states)))
+    for module in sharded:
+        state = module._get_fsdp_state()
+        running = state._is_root and state._training_state.name == "FORWARD"
+        if running and model in module.modules():
+            outer: nn.Module = module
+            return outer
+    return model
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -32,18 +158,49 @@ class ShardedWeight(NamedTuple):
     """Its own class decides what is gathered, as float8's does."""
 
 
+class Watcher(Protocol):
+    """Each method is called in place of one of FSDP2's, which is ``run``."""
+
+    def enter(self, unit: "Unit", run: Callable[[], Any], arguments: object) -> Any: ...
+
+    def gather(self, unit: "Unit", run: Callable[[], Any]) -> Any: ...
+
+    def copy_out(self, unit: "Unit", run: Callable[[], Any]) -> Any: ...
+
+    def leave(self, unit: "Unit", run: Callable[[], Any]) -> Any: ...
+
+    def free(self, unit: "Unit", run: Callable[[], Any]) -> Any: ...
+
+    def hook_outputs(self, hook: Callable[[], None], run: Callable[[Any], Any], output: Any) -> Any:
+        """``hook`` is what ``run`` would have each output's gradient call."""
+
+
+_WATCHED = {
+    "unshard": "gather",
+    "wait_for_unshard": "copy_out",
+    "post_forward": "leave",
+    "_to_sharded": "free",
+    "_to_sharded_post_forward": "free",
+}
+_HOOK_OUTPUTS = "_register_pre_backward_hook"
+
+
 class Unit:
     """The weights that FSDP2 gathers and reduces together. It has no public accessors."""
 
     def __init__(self, state: Any, group: Any) -> None:
         self._state, self._group = state, group
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Unit) and other._group is self._group
+
+    def __hash__(self) -> int:
+        return id(self._group)
+
     @staticmethod
     def within(model: nn.Module) -> "list[Unit]":
         """Outermost first."""
-        sharded: list[Any] = list(filter(is_sharded, model.modules()))
-        states = dict.fromkeys(module._get_fsdp_state() for module in sharded)
-        return [Unit(state, group) for state in states for group in _groups_of(state)]
+        return [Unit(state, group) for state in _states_in(model) for group in _groups_of(state)]
 
     @property
     def modules(self) -> tuple[nn.Module, ...]:
@@ -89,6 +246,132 @@ class Unit:
     @collectives.setter
     def collectives(self, pair: tuple[Any, Any]) -> None:
         self._group._all_gather_comm, self._group._reduce_scatter_comm = pair
+
+    @property
+    def in_forward(self) -> bool:
+        return bool(self._group._training_state.name == "FORWARD")
+
+    @property
+    def is_gathered(self) -> bool:
+        return bool(self._group.is_unsharded)
+
+    @property
+    def is_prefetched(self) -> bool:
+        """Its gather has been issued, and waits in a buffer."""
+        return self._group._all_gather_result is not None
+
+    @property
+    def undecided(self) -> bool:
+        """If it turns out to be the outermost, it will not reshard after forward."""
+        return self._state._is_root is None and bool(self._state._auto_reshard_after_forward)
+
+    @property
+    def gathers_for_backward(self) -> bool:
+        return bool(self._group.unshard_in_backward)
+
+    @property
+    def reshards_after_backward(self) -> bool:
+        return bool(self._group.reshard_after_backward)
+
+    @property
+    def reduces(self) -> bool:
+        """False while gradients accumulate whole."""
+        return bool(self._group.reduce_grads)
+
+    @property
+    def all_reduces(self) -> bool:
+        """False while hybrid sharding accumulates them reduced within its shard group."""
+        return bool(self._group.all_reduce_grads) and self._group._partial_reduce_output is None
+
+    @property
+    def is_hybrid(self) -> bool:
+        return hasattr(self._group.mesh_info, "replicate_process_group")
+
+    @property
+    def ranks_between_passes(self) -> int | None:
+        """The number given as ``reshard_after_forward``, if one was."""
+        group = self._group
+        return (
+            group.post_forward_mesh_info.shard_mesh_size if group._use_post_forward_mesh else None
+        )
+
+    @property
+    def reduction_buffers(self) -> int:
+        """How many reductions' inputs are kept at once."""
+        return int(getattr(self._group, "reduce_scatter_max_input_buffers", 1))
+
+    @property
+    def rearranges(self) -> bool:
+        """A weight that is not sharded by its first dimension is copied once more."""
+        return any(weight.fsdp_placement.dim for weight in self._group.fsdp_params)
+
+    @property
+    def backward_prefetches(self) -> "list[Unit]":
+        """Those that the user has chosen. By default it is the unit that ran before it."""
+        states = self._state._states_to_backward_prefetch
+        return [Unit(state, group) for state in states for group in _groups_of(state)]
+
+    def stand_ins(self) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter that takes a sharded one's place on its module at times, with that."""
+        return [
+            (other, weight.sharded_param)
+            for weight in self._group.fsdp_params
+            for name in ("_unsharded_param", "_sharded_post_forward_param")
+            if (other := vars(weight).get(name)) is not None
+        ]
+
+    def gathered(self) -> list[tuple[Tensor, Tensor]]:
+        """Each whole weight with its sharded one. Its storage is resized, and never replaced."""
+        weights = (w for w in self._group.fsdp_params if hasattr(w, "_unsharded_param"))
+        return [(weight._unsharded_param, weight.sharded_param) for weight in weights]
+
+    def whole_gradients(self) -> list[Tensor]:
+        accumulated = (weight.unsharded_accumulated_grad for weight in self._group.fsdp_params)
+        gradients = (*accumulated, *(whole.grad for whole, _ in self.gathered()))
+        return [gradient for gradient in gradients if gradient is not None]
+
+    def previous_buffer_bytes(self) -> int:
+        """In forward, a gather's buffer is kept until the next one has been copied out."""
+        state = getattr(self._group.comm_ctx, "all_gather_state", None)
+        return int(state.all_gather_result.all_gather_output.nbytes) if state else 0
+
+    def begin_backward(self) -> None:
+        """What the hook on its outputs does. Doing it again before its reduction does nothing."""
+        self._state._pre_backward(None)
+
+
+def watch(model: nn.Module, watcher: Watcher) -> None:
+    """Public hooks would also enclose the casts of a unit's inputs, and miss the other cases."""
+
+    def instead(method: Any, unit: Unit, run: Any, *args: Any, **kwargs: Any) -> Any:
+        return method(unit, partial(run, *args, **kwargs))
+
+    def enter(unit: Unit, run: Any, module: nn.Module, *arguments: object) -> Any:
+        return watcher.enter(unit, partial(run, module, *arguments), arguments)
+
+    for state in _states_in(model):
+        if _HOOK_OUTPUTS in vars(state):
+            continue
+        hook, run = partial(state._pre_backward, None), getattr(state, _HOOK_OUTPUTS)
+        vars(state)[_HOOK_OUTPUTS] = partial(watcher.hook_outputs, hook, run)
+        for group in _groups_of(state):
+            unit, own = Unit(state, group), vars(group)
+            for name, method in _WATCHED.items():
+                own[name] = partial(instead, getattr(watcher, method), unit, getattr(group, name))
+            own["pre_forward"] = partial(enter, unit, group.pre_forward)
+
+
+def unwatch(model: nn.Module) -> None:
+    for state in _states_in(model):
+        for owner in (state, *_groups_of(state)):
+            for name in (*_WATCHED, "pre_forward", _HOOK_OUTPUTS):
+                vars(owner).pop(name, None)
+
+
+def _states_in(model: nn.Module) -> list[Any]:
+    """A sharded module whose weights are all in inner units has a state and no unit."""
+    sharded: list[Any] = list(filter(is_sharded, model.modules()))
+    return list(dict.fromkeys(module._get_fsdp_state() for module in sharded))
 
 
 def _groups_of(state: Any) -> list[Any]:

@@ -10,6 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from . import _torch
+from ._torch_distributed import unwatch
+from .distributed.parallelism import unwrapped
 from .manual.rules import Policy, parse_policy
 from .manual.wrapper import clear_marks, set_marks_within
 from .options import parse_budget, parse_options, require_optimizer
@@ -33,6 +35,7 @@ def apply(
     split: bool = True,
     policy: Policy | None = None,
     host_limit: int | str | None = None,
+    partition_activations: bool = False,
 ) -> Model:
     """Keep every training step of ``model`` within ``budget``, in the least time.
 
@@ -50,24 +53,28 @@ def apply(
             so results agree with plain training to rounding. ``False`` keeps them bit-identical.
         policy: What to keep, recompute or offload whatever the plan, by operator or module. See
             ``tightfit.policies``.
-        host_limit: The most pinned memory to use. By default, half of the available RAM.
+        host_limit: The most pinned memory for the ranks of one machine to use together. By
+            default, half of the available RAM.
+        partition_activations: Under tensor parallelism, store each replicated activation as one
+            slice per rank, and gather it for backward. Every rank has to pass the same.
 
     Raises:
         TypeError, ValueError: An argument is not valid. The model is left untouched.
     """
     _require_module(model)
     require_optimizer(optimizer)
-    options = parse_options(budget, offload, host_limit, split)
+    options = parse_options(budget, offload, host_limit, split, partition_activations)
     mark, marks = parse_policy(policy, [model], Destination(host_limit=options.host_limit))
     controller = Controller(replace(options, mark=mark if mark.rules else None))
     if optimizer is not None:
         controller.declare(optimizer)
     _torch.load_lazy_parts()
-    weights = Weights(model)
+    managed = unwrapped(model)
+    weights = Weights(managed)
     # Setting up now reports a bad disk here, and keeps the probing out of the first step.
     if weights.device is not None and weights.device.type != "meta":
-        controller.prepare(model, weights.device)
-    BudgetedForward.install(model).use(controller)
+        controller.prepare(managed, weights.device)
+    BudgetedForward.install(managed).use(controller)
     set_marks_within(model, "apply", marks)
     return model
 
@@ -76,8 +83,9 @@ def remove(model: Model) -> Model:
     """Give back the plain model: without its budget, and with no checkpoint or offload within."""
     if not isinstance(model, torch.jit.ScriptModule):
         _require_module(model)
-    if wrapper := BudgetedForward.of(model):
+    if wrapper := BudgetedForward.of(unwrapped(model)):
         wrapper.uninstall()
+    unwatch(model)
     clear_marks(model.modules())
     close_shared_stores()
     return model

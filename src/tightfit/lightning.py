@@ -36,10 +36,17 @@ class BudgetCallback(*_CALLBACKS):  # type: ignore[misc]
         split: bool = True,
         policy: Policy | None = None,
         host_limit: int | str | None = None,
+        partition_activations: bool = False,
     ) -> None:
-        parse_options(budget, offload, host_limit, split)
+        parse_options(budget, offload, host_limit, split, partition_activations)
         self._apply = partial(
-            apply, budget=budget, offload=offload, split=split, policy=policy, host_limit=host_limit
+            apply,
+            budget=budget,
+            offload=offload,
+            split=split,
+            policy=policy,
+            host_limit=host_limit,
+            partition_activations=partition_activations,
         )
 
     def setup(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:

@@ -35,11 +35,14 @@ class Options:
     split: bool
     mark: Mark | None = None
     """What a policy says of operators."""
+    partition: bool = False
+    """Whether tensor-parallel ranks store replicated activations in slices."""
 
 
-def parse_options(budget: object, offload: object, host_limit: object, split: object) -> Options:
-    if not isinstance(split, bool):
-        raise TypeError(f"split={split!r} is not valid. Pass True or False.")
+def parse_options(
+    budget: object, offload: object, host_limit: object, split: object, partition: object = False
+) -> Options:
+    split, partition = _flag("split", split), _flag("partition_activations", partition)
     disk = None
     if offload is True:
         disk = spill_folder(None)
@@ -49,9 +52,14 @@ def parse_options(budget: object, offload: object, host_limit: object, split: ob
                 f"offload={offload!r} is not valid. Pass 'auto', True, False or a folder."
             )
         disk = spill_folder(offload)
-    return Options(
-        parse_budget(budget), offload is not False, disk, _parse_limit(host_limit), split
-    )
+    limit = _parse_limit(host_limit)
+    return Options(parse_budget(budget), offload is not False, disk, limit, split, None, partition)
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}={value!r} is not valid. Pass True or False.")
+    return value
 
 
 def require_optimizer(optimizer: object) -> None:

@@ -16,7 +16,7 @@ _destination = lru_cache(parse_destination)
 
 def recording(module: nn.Module, *inputs: object) -> AbstractContextManager[None]:
     """Goes around all regions, so that a tensor which several of them save is held once."""
-    return block(Mark(), tensors_in(inputs), next(module.parameters(), None))
+    return block(Mark(), tensors_in(inputs), module)
 
 
 def checkpointed(offload_inputs: bool = False, to: str = "auto") -> AbstractContextManager[None]:

@@ -37,6 +37,8 @@ class Value:
     """A value that is pinned to be recomputed is not storable, and any other pinned is a root."""
     store: str = ""
     """The name of the link that it is pinned to, if there is room there."""
+    confined: bool = False
+    """Replaying it needs a gather, so it cannot be restored ahead of the stages that read it."""
 
 
 @dataclass(frozen=True, slots=True)

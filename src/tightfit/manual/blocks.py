@@ -6,15 +6,17 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import _torch
+from .._torch_distributed import is_running
 from ..record.contexts import Context, RecomputeContext
 from ..record.marks import Mark, Rule
 from ..runtime.controller import require_supported
 from ..runtime.recording import current_recording
 from .call import manual_call
 from .rules import SelectiveRule
+from .units import following_units
 
 
 class _Thread(threading.local):
@@ -35,10 +37,11 @@ def marks_suspended() -> Iterator[None]:
 
 
 @contextmanager
-def block(mark: Mark, inputs: list[Tensor], weight: Tensor | None = None) -> Iterator[None]:
-    """It empties ``inputs``, so as not to keep them alive. ``weight`` helps to tell the device."""
+def block(mark: Mark, inputs: list[Tensor], module: nn.Module | None = None) -> Iterator[None]:
+    """It empties ``inputs``, so as not to keep them alive. ``module`` is the one that runs."""
     recording = current_recording()
     trains = torch.is_grad_enabled() and _torch.hooks_allowed() and not _torch.is_tracing()
+    weight = next(module.parameters(), None) if module is not None else None
     device = None if recording or not trains else _device_of([*inputs, weight])
     if not trains or _thread.suspended or (device and device.type == "meta"):
         inputs.clear()
@@ -50,6 +53,8 @@ def block(mark: Mark, inputs: list[Tensor], weight: Tensor | None = None) -> Ite
             assert device is not None
             require_supported(device)
             recording = stack.enter_context(manual_call(mark, inputs, device))
+            if module is not None and is_running():
+                stack.enter_context(following_units(module, recording.recorder))
         else:
             inputs.clear()
             # Inside torch's checkpoint, a block has to hide its saves in both of that one's runs.

@@ -134,8 +134,7 @@ def _record(
     marks: Sequence[Mark], module: nn.Module | None, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     inputs = tensors_in((args, kwargs))
-    weight = next(module.parameters(), None) if module is not None else None
     with ExitStack() as stack:
         for mark in marks:
-            stack.enter_context(block(mark, inputs, weight))
+            stack.enter_context(block(mark, inputs, module))
         return function(*args, **kwargs)

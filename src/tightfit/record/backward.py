@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._torch_distributed import keeps_local_size
 from .measure import Cost, cost_of
-from .tape import Save
+from .tape import Save, Tape
+from .tensors import size_of
+from .windows import Layout
 
 _LOSS_COPIES = 3
 """A loss computed outside the model gets room for this many copies of the largest output:
@@ -29,6 +32,10 @@ class Edge(NamedTuple):
     slot: int
     nbytes: int
     to_weight: bool
+    """It ends in a leaf, which may also be an input."""
+    to_parameter: bool
+    unit: object
+    """For a gathered weight, the unit that will reduce its gradient."""
 
 
 @dataclass
@@ -56,16 +63,20 @@ class Backward:
     seeds: list[Edge]
     """The gradients that arrive from the model's caller."""
     loss_bytes: int
+    loss_kept_bytes: int
+    """The part of that which the loss saves for its own backward."""
     visible: bool
     """The model returned a tensor with a gradient, in a container that we can look into."""
     complete: bool
     """The walk reached every node that saves something."""
+    windows: Sequence[Layout]
 
 
 def read_backward(
     outputs: Sequence[Tensor],
     stashed: Sequence[Tensor],
     pending: Sequence[tuple[_torch.Node, int]],
+    tape: Tape,
     saves: Sequence[Save],
     first_number: int,
     device: torch.device,
@@ -76,7 +87,7 @@ def read_backward(
     ``stashed`` has the results that outlive forward in any way, such as on an attribute.
     ``pending`` has the node of each deferred output, with the room that a loss on it needs.
     """
-    walk = _Walk(first_number)
+    walk = _Walk(first_number, tape)
     seeds, loss_bytes = [], 0
     # An output that a scalar output was computed from is a by-product, as logits are of a loss.
     scalars = [output for output in outputs if output.numel() == 1]
@@ -88,6 +99,7 @@ def read_backward(
         seeds += [walk.edge(*link) for link in links]
         walk.visit(())
         loss_bytes = max(loss_bytes, nbytes)
+    kept_bytes = loss_bytes
     for output in sorted(stashed, key=lambda tensor: -_torch.node_number(tensor.grad_fn)):
         if output.grad_fn not in walk.numbers:
             others.append(output)
@@ -98,6 +110,7 @@ def read_backward(
         seeds.append(walk.edge(output.grad_fn, output.output_nr))
         nbytes = _LOSS_COPIES * seeds[-1].nbytes
         loss_bytes = max(loss_bytes, nbytes + min(nbytes, spare_bytes))
+        kept_bytes += seeds[-1].nbytes * max(1, torch.float32.itemsize // output.itemsize)
 
     nodes = walk.nodes
     reached = sorted(nodes)
@@ -127,12 +140,16 @@ def read_backward(
     ordered = sorted(nodes.values(), key=lambda node: -node.number)
     live = {number: node for node, number in walk.numbers.items() if number >= 0}
     complete = len(nodes) == len(reached) and bool(seeds)
-    backward = Backward(ordered, seeds, loss_bytes, bool(outputs or pending), complete)
+    windows = [window.layout for window in tape.windows]
+    visible = bool(outputs or pending)
+    backward = Backward(ordered, seeds, loss_bytes, kept_bytes, visible, complete, windows)
     return backward, [live.get(node.number) for node in ordered]
 
 
 class _Walk:
-    def __init__(self, first_number: int) -> None:
+    def __init__(self, first_number: int, tape: Tape) -> None:
+        self._local_bytes = tape.local_bytes
+        self._units = {id(weight): w.layout.unit for w in tape.windows for weight in w.weights}
         self.own_numbers = range(first_number, _torch.sequence_number())
         self.numbers: dict[_torch.Node, int] = {}
         self.nodes: dict[int, BackwardNode] = {}
@@ -158,7 +175,9 @@ class _Walk:
 
     def edge(self, target: _torch.Node, slot: int) -> Edge:
         number = self._number(target)
-        return Edge(number, slot, self._sizes[number][slot], hasattr(target, "variable"))
+        weight = getattr(target, "variable", None)
+        ends = weight is not None, isinstance(weight, torch.nn.Parameter)
+        return Edge(number, slot, self._sizes[number][slot], *ends, self._units.get(id(weight)))
 
     def _number(self, node: _torch.Node) -> int:
         if node not in self.numbers:
@@ -168,5 +187,16 @@ class _Walk:
             else:
                 number = -1 - len(self.numbers)
             self.numbers[node] = number
-            self._sizes[number] = _torch.gradient_bytes(node)
+            self._sizes[number] = self._gradient_bytes(node)
         return self.numbers[node]
+
+    def _gradient_bytes(self, node: _torch.Node) -> list[int]:
+        sizes = _torch.gradient_bytes(node)
+        if not self._local_bytes:
+            return sizes
+        if hasattr(node, "variable"):
+            return [size_of(node.variable)]
+        if keeps_local_size(node) and (link := node.next_functions[0])[0] is not None:
+            return [self._gradient_bytes(link[0])[link[1]]]
+        local = self._local_bytes.get(_torch.node_number(node), sizes)
+        return list(map(min, sizes, local)) if len(local) >= len(sizes) else sizes

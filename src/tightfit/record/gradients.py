@@ -4,6 +4,7 @@ Which gradients are live between nodes follows from the autograd graph. What a n
 while it runs is measured in the first backward, and estimated from above until then.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from ..graph import Value
 from .backward import Backward, BackwardNode, Edge
 from .operators import names
+from .windows import Gathering
 
 # These pass their gradient on as a view, unless it has to be summed or made contiguous.
 _RESHAPES = names("ReshapeAlias UnsafeView View")
@@ -65,6 +67,7 @@ def node_bytes(
     waiting: dict[tuple[int, int], _Buffer] = {}
     unsent = Counter(edge.target for node in backward.nodes for edge in node.edges)
     live = 0
+    gathering = Gathering(backward.windows, accumulating)
 
     def take(buffer: _Buffer) -> None:
         nonlocal live
@@ -87,7 +90,11 @@ def node_bytes(
             buffer = total
         waiting[key] = buffer
         unsent[edge.target] -= 1
-        if edge.to_weight and accumulating and not unsent[edge.target]:
+        peak += gathering.nbytes
+        if edge.unit is not None and not unsent[edge.target]:
+            gathering.receive(edge.unit, edge.nbytes)
+            drop(waiting.pop(key))
+        elif edge.to_weight and accumulating and not unsent[edge.target]:
             drop(waiting.pop(key))
         return peak
 
@@ -95,16 +102,25 @@ def node_bytes(
         take(seed := _Buffer(edge.nbytes, strided=True))
         deliver(edge, seed)
 
-    result = []
+    result: list[NodeBytes] = []
     weights: set[int] = set()
     weight_bytes = 0
+
+    def gather_for(number: float) -> int:
+        """What is gathered or reduced between two nodes counts for the one that has run."""
+        peak = gathering.advance(number)
+        if result and live + peak > result[-1].after:
+            result[-1] = result[-1]._replace(after=live + peak, fixed=weight_bytes + peak)
+        return 0 if result else live + peak
+
     for node in backward.nodes:
+        first_gather = gather_for(node.number)
         slots = [(node.number, slot) for slot in range(len(node.incoming_bytes))]
         incoming = [waiting.pop(slot) for slot in slots if slot in waiting]
         if not incoming:
             incoming = [_Buffer(sum(node.incoming_bytes))]
             take(incoming[0])
-        entry = live
+        entry = live + gathering.nbytes
         kind = re.sub(r"Backward\d*$", "", node.name)
         strided = any(buffer.strided for buffer in incoming)
         allocated = _estimate(node, kind, values, strided)
@@ -122,15 +138,17 @@ def node_bytes(
             take(buffer)
         for buffer in incoming:
             drop(buffer)
-        after = max([live, *map(deliver, node.edges, outgoing)])
+        after = max([live + gathering.nbytes, *map(deliver, node.edges, outgoing)])
         passing = 0
         for edge in node.edges:
-            if edge.to_weight and (accumulating or edge.target in weights):
+            if edge.to_weight and (accumulating or edge.target in weights or edge.unit is not None):
                 passing += edge.nbytes
             elif edge.to_weight:
                 weights.add(edge.target)
                 weight_bytes += edge.nbytes
-        result.append(NodeBytes(entry, entry + allocated, after, weight_bytes + passing))
+        fixed = weight_bytes + passing + gathering.nbytes
+        result.append(NodeBytes(entry, max(first_gather, entry + allocated), after, fixed))
+    gather_for(-math.inf)
     return result
 
 

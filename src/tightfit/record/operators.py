@@ -86,6 +86,8 @@ class Facts:
     """It writes every element of its first argument, and reads none."""
     batch_norm: bool = False
     asynchronous: bool = False
+    awaits: bool = False
+    """It ends a functional collective."""
     routine: bool = False
     dynamic: bool = False
     """The data may decide its result's size, or it hands a number to Python."""
@@ -125,6 +127,7 @@ def facts_of(func: _torch.Operator) -> Facts:
         full_overwrite=name in _FULL_OVERWRITES,
         batch_norm=name in _BATCH_NORMS,
         asynchronous=namespace in _ASYNCHRONOUS_NAMESPACES,
+        awaits=name == "_c10d_functional::wait_tensor",
         dynamic=torch.Tag.dynamic_output_shape in func.tags or name == "_local_scalar_dense",
     )
 

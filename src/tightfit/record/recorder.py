@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._torch import Operator, Storage
+from .._torch_distributed import is_dtensor, wraps_local
 from .contexts import RecomputeContext
 from .marks import Mark, Marking, PinKeeper
 from .operators import Facts, facts_of, is_dynamic
@@ -16,7 +17,7 @@ from .routines import Routine
 from .state import RandomState, current_settings, default_generator
 from .storages import Storages
 from .tape import Input, Save, Tape, TapeOp
-from .tensors import View, arguments_tensors, extent, is_plain, watch_of
+from .tensors import View, arguments_tensors, extent, is_plain, size_of, watch_of
 
 _CLONE = torch.ops.aten.clone.default
 _LARGEST_CONSTANT = 4096
@@ -55,6 +56,11 @@ class Recorder(_torch.DispatchMode):
         self.device = device
         self._stream = _torch.current_stream_id(device)
         self._default_dtype = torch.get_default_dtype()
+        self.unreadable: set[int] = set()
+        """The ``id`` of each weight's storage that backward will not have."""
+        self._unwrapping = 0
+        self._passing = False
+        """The next operator is the DTensor's own, which has been handed back to the dispatcher."""
         self._routine_numbers = range(0)
         """The nodes made inside the latest routine. The one that saves next came before them."""
 
@@ -77,18 +83,21 @@ class Recorder(_torch.DispatchMode):
     def watch_of(self, tensor: Tensor) -> Tensor:
         return watch_of(tensor)
 
-    def save(self, tensor: Tensor) -> Save | None:
-        """Describe a tensor that autograd saves, or return None if it has to be held as it is."""
+    def save(self, tensor: Tensor, wrapper: Tensor | None = None) -> Save | None:
+        """Describe a tensor that autograd saves, or return None if it has to be held as it is.
+
+        For a DTensor's local part, it is the ``wrapper`` that counts writes.
+        """
         with _torch.unrecorded():
             storage = self.storage_of(tensor)
             if storage is None or (cell := self.storages.save(tensor, storage)) is None:
                 return None
-            watch = self.watch_of(tensor)
+            watch = self.watch_of(tensor) if wrapper is None else _torch.hollow(wrapper)
         number, ops = _torch.sequence_number(), self.tape.ops
         custom = 0 <= self.storages.last_custom_op == len(ops) - 1 and ops[-1].node_number == number
         number = self._routine_numbers.start if number == self._routine_numbers.stop else number
         number -= self._just_cloned(number)
-        save = Save(cell, View.of(tensor), number - 1, watch, _torch.version(tensor), custom)
+        save = Save(cell, View.of(tensor), number - 1, watch, _torch.version(watch), custom)
         if self.marking.used:
             with _torch.unrecorded():
                 self.marking.saved(save, storage)
@@ -118,11 +127,14 @@ class Recorder(_torch.DispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if types and any(map(wraps_local, types)):
+            return self._unwrapped(func, args, kwargs)
         facts = facts_of(func)
         if facts.may_copy and all(map(is_plain, arguments_tensors(args))):
             with self:
                 return _torch.run_in_parts(func, args, kwargs)
-        if facts.is_view:
+        # DTensor finds a result's shape by running the operator on fake tensors, once.
+        if facts.is_view or (self._unwrapping and _torch.is_faking()):
             return func(*args, **kwargs)
 
         storages = self.storages
@@ -149,6 +161,8 @@ class Recorder(_torch.DispatchMode):
             self.marking.reading(inputs)
         for _, storage in written:
             storages.before_write(storage)
+        if facts.asynchronous:
+            self._expose(tensors)
         armed = [
             (tensor, storage)
             for tensor, storage in inputs
@@ -165,7 +179,9 @@ class Recorder(_torch.DispatchMode):
         if replayable and self._planned and not (facts.routine or written):
             replayable = not _is_scalar_summary(result, tensors)
         self._take_results(op, facts, result, inputs, written, replayable)
-        if elsewhere:
+        if facts.asynchronous:
+            self._follow_collective(facts, result)
+        elif elsewhere:
             self._expose([*tensors, *arguments_tensors([result])])
         if self.marking.used:
             self.marking.operated(op, args, kwargs, result)
@@ -173,6 +189,34 @@ class Recorder(_torch.DispatchMode):
         self._director.recorded(op)
         self.tape.latest.clear()
         return result
+
+    def _unwrapped(self, func: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Let a DTensor run the operator, and record the local ones and collectives it takes."""
+        if self._passing:
+            self._passing = False
+            return NotImplemented
+        number = _torch.sequence_number() - 1
+        self._passing, self._unwrapping = True, self._unwrapping + 1
+        try:
+            with _torch.modes_pushed([self]):
+                result = func(*args, **kwargs)
+        finally:
+            self._passing, self._unwrapping = False, self._unwrapping - 1
+        # Autograd knows a gradient's size only as that of all ranks' parts together.
+        results, given = arguments_tensors([result]), arguments_tensors(args)
+        if any(map(is_dtensor, results)) and any(tensor.requires_grad for tensor in given):
+            self.tape.local_bytes.setdefault(number, list(map(size_of, results)))
+        return result
+
+    def _follow_collective(self, facts: Facts, result: Any) -> None:
+        for storage in map(self.storage_of, arguments_tensors([result])):
+            if storage is None or not (cell := self.storages.cells.get(id(storage))):
+                continue
+            if facts.awaits:
+                self.storages.arrived(cell, storage)
+            else:
+                cell.in_flight |= cell.first_op == len(self.tape.ops)
+                self.storages.expose(cell, storage)
 
     def _is_transparent(self, tensor: Tensor) -> bool:
         """Whether it is plain, or only wraps tensors that this forward made, as float8's does."""
@@ -206,6 +250,8 @@ class Recorder(_torch.DispatchMode):
         for tensor, storage in inputs:
             if storage is None and not (is_plain(tensor) and tensor.numel() <= _LARGEST_CONSTANT):
                 return False
+        if self.unreadable and any(id(storage) in self.unreadable for _, storage in inputs):
+            return False
         if facts.writes and not facts.batch_norm and not self._owns(args[0]):
             return False
         if facts.heavy or facts.batch_norm:

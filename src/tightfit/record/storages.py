@@ -19,6 +19,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._torch import Storage
+from .._torch_distributed import is_dtensor
 from .tape import Cell, Contents, Input, Tape
 from .tensors import View, as_bytes, extent, is_weight
 
@@ -125,6 +126,7 @@ class Storages:
         contents = self._tape.values[cell.value]
         if not (overwritten and contents.blank and contents.settled):
             self._observe(cell, tensor, storage)
+        self._set_free(cell, tensor, storage)
         if cell.exposed:
             return self._copy(tensor, storage)
         contents = self._tape.values[cell.value]
@@ -145,6 +147,7 @@ class Storages:
                 self._saved_inputs[id(storage)] = tensor.detach()
             return None
         self._observe(cell, tensor, storage)
+        self._set_free(cell, tensor, storage)
         cell.saved = True
         self.watch(storage)
         self._announce(cell, storage)
@@ -226,6 +229,16 @@ class Storages:
             self.disarm(storage)
             self.written(cell, as_bytes(storage), storage, None)
 
+    def arrived(self, cell: Cell, storage: Storage) -> None:
+        """The collective that was filling the cell is over."""
+        if cell.in_flight and not cell.saved:
+            cell.in_flight = cell.exposed = False
+            self.written(cell, as_bytes(storage), storage, None)
+
+    def values_of(self, weights: Iterable[Storage]) -> set[int]:
+        """Those that stand for these weights, as far as they have been read."""
+        return {self._in_place[key] for key in map(id, weights) if key in self._in_place}
+
     def count_outside(self, tensor: Tensor, storage: Storage) -> None:
         """Count a tensor that forward did not make. A batch may be a slice of a whole data set."""
         if (key := id(storage)) not in self._weights and not self._keeper.counts(storage):
@@ -294,6 +307,11 @@ class Storages:
         else:
             self._tape.values[self.written(cell, tensor, storage, None)].settled = True
 
+    def _set_free(self, cell: Cell, tensor: Tensor, storage: Storage) -> None:
+        """A value that is used outside its window goes on as a root."""
+        if self._tape.values[cell.value].confined:
+            self._tape.values[self.written(cell, tensor, storage, None)].settled = True
+
     def _check_scratch(self, cell: Cell, storage: Storage) -> None:
         """We hold a result that a custom Function's kernel may have used as scratch space."""
         data = as_bytes(storage)
@@ -321,7 +339,8 @@ class Storages:
         if value is None:
             owner = self._saved_inputs.get(key, self._weights.get(key))
             if isinstance(tensor, torch.nn.Parameter):
-                owner = tensor
+                # It is a gathered weight's shard that an optimizer writes.
+                owner = owner if owner is not None and is_dtensor(owner) else tensor
             elif self._reads_in_place and is_weight(tensor):
                 owner = _torch.base_of(tensor)
             elif self._reads_in_place and storage.nbytes() > _ALWAYS_COPY_BYTES:

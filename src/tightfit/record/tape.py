@@ -14,6 +14,7 @@ from .contexts import RecomputeContext
 from .measure import Cost
 from .state import RandomState, Settings, current_settings
 from .tensors import View
+from .windows import Window
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ class Contents:
     destination: Destination = Destination()
     store: str = ""
     """The name of the store that stands for that destination."""
+    confined: bool = False
+    """It can be read or rebuilt only within a window that has closed. See ``windows.py``."""
+    whole: tuple[int, int] | None = None
+    """If ``nbytes`` is only this rank's slice: its whole size, and when it was sliced."""
 
     @property
     def stored(self) -> bool:
@@ -79,6 +84,8 @@ class Cell:
     """Code that we cannot see may use it at any time, so it is neither dropped nor moved."""
     pinned: Storage | None = None
     """The storage itself, if it is both saved and exposed."""
+    in_flight: bool = False
+    """It is exposed only until the collective that fills it has been waited for."""
 
 
 class Input(NamedTuple):
@@ -146,7 +153,28 @@ class Tape:
     """Inputs and other tensors that forward uses but did not make, weights aside."""
     outside: dict[int, int] = field(default_factory=dict)
     """The same bytes by the ``id`` of each storage."""
+    windows: list[Window] = field(default_factory=list)
+    """In the order in which they closed."""
+    gathered_bytes: int = 0
+    """The weights and buffers that FSDP2 has on the device just now, beyond the footprint."""
+    gathers: list[tuple[int, int, int]] = field(default_factory=list)
+    """For each change of that: the next operator, the peak on the way, and the new figure."""
+    local_bytes: dict[int, list[int]] = field(default_factory=dict)
+    """By the number of each node that makes DTensors: the sizes of this rank's parts."""
 
     def add_value(self, contents: Contents) -> int:
         self.values.append(contents)
         return len(self.values) - 1
+
+    def last_reads(self) -> dict[int, int]:
+        """The last operator that reads each value."""
+        return {value: index for index, op in enumerate(self.ops) for value in op.reads}
+
+    def confine(self, first_op: int, sources: set[int]) -> None:
+        """Confine all that has been computed from these values since that operator."""
+        reached = set(sources)
+        for op in self.ops[first_op:]:
+            if not reached.isdisjoint(op.reads):
+                reached.update(op.makes)
+        for value in reached:
+            self.values[value].confined = self.values[value].weight is None

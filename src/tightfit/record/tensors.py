@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._torch import Storage
+from .._torch_distributed import local_of
 
 PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}
 
@@ -79,6 +80,9 @@ def extent(tensor: Tensor) -> range:
 
 
 def size_of(tensor: Tensor) -> int:
+    """Its bytes on this rank."""
+    if type(tensor) not in PLAIN_TYPES:
+        tensor = local_of(tensor)
     return 0 if torch.nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.itemsize
 
 

@@ -12,12 +12,13 @@ from torch.nn import Parameter
 
 from .._torch import Operator
 from ..graph import Graph, Op, Pin, Stage, Value
-from .backward import Backward
+from .backward import Backward, BackwardNode
 from .gradients import node_bytes
 from .measure import Cost
 from .operators import facts_of
 from .replay import inputs_of
 from .tape import Cell, Origin, Save, Tape, TapeOp
+from .windows import windows_around
 
 _REPLAY_SECONDS = 25e-6
 """The host's time for rebuilding an operator's arguments."""
@@ -54,6 +55,8 @@ def ending(tape: Tape, saves: Sequence[Save], escaped: Sequence[Cell]) -> object
         tuple((save.cell.value, rank[save.node_number]) for save in saves),
         tuple(cell.value for cell in escaped),
         tuple((n, v.pin, v.born, v.store) for n, v in enumerate(tape.values) if v.pin),
+        tuple((n, bool(v.whole)) for n, v in enumerate(tape.values) if v.confined),
+        tuple(window.layout.sizes for window in tape.windows if window.layout.unit is not None),
     )
 
 
@@ -74,6 +77,7 @@ class Trace:
         self.values, live_bytes = _values(tape, {save.cell.value for save in saves})
         self.output_bytes = live_bytes.pop()
         """What the model's caller can still reach when forward returns."""
+        gathered_bytes = _gathered_bytes(tape)
         self.saved_bytes = sum(self.values[v].nbytes for v in {save.cell.value for save in saves})
         self.pinned = any(value.pin for value in self.values)
         makes = [self._without_roots(op.makes) for op in tape.ops]
@@ -83,7 +87,7 @@ class Trace:
                 reads=self._reads(inputs_of(tape, index), bool(makes[index])),
                 makes=makes[index],
                 seconds=0.0,
-                live_bytes=live,
+                live_bytes=live + gathered_bytes[index],
                 overwrites=op.overwrites if makes[index] else None,
                 heavy=facts_of(op.func).heavy,
                 module=origin.module,
@@ -104,6 +108,7 @@ class Trace:
         self._node_numbers = [op.node_number for op in tape.ops]
         staged = [node for node in backward.nodes if node.uses]
         self.stage_ops = [self._op_of(node.number) for node in staged]
+        self.stage_windows = [windows_around(backward.windows, node.number) for node in staged]
         stage_of = {id(save): stage for stage, node in enumerate(staged) for save in node.saves}
         self.stage_of_save = [stage_of.get(id(save)) for save in saves]
         self.stage_of_node = {node.number: stage for stage, node in enumerate(staged)}
@@ -160,6 +165,26 @@ class Trace:
             costs += [((n, self.origins[op].source), c) for (n, op), c in self.node_costs.items()]
         return dict(sorted(costs, key=lambda pair: sum(pair[1].sizes)))
 
+    @cached_property
+    def weight_nodes(self) -> list[BackwardNode]:
+        """The nodes at which gradients for weights alone branch off from those for the inputs."""
+        to_inputs: set[int] = set()
+        found = []
+        for node in reversed(self.backward.nodes):
+            ways = {
+                edge.target in to_inputs or (edge.target < 0 and not edge.to_parameter)
+                for edge in node.edges
+            }
+            if True in ways:
+                to_inputs.add(node.number)
+                found += [node] * (False in ways)
+        return found
+
+    @property
+    def parked_bytes(self) -> int:
+        """What a zero-bubble pipeline keeps of their gradients."""
+        return sum(sum(node.incoming_bytes) for node in self.weight_nodes)
+
     def _op_of(self, node_number: int) -> int:
         return min(bisect_right(self._node_numbers, node_number), len(self._node_numbers) - 1)
 
@@ -209,6 +234,18 @@ def _known(seconds: float) -> float:
     return seconds if math.isfinite(seconds) else 0.0
 
 
+def _gathered_bytes(tape: Tape) -> list[int]:
+    """What FSDP2 has beside each operator, or has had since the one before."""
+    nbytes: list[int] = []
+    level = peak = 0
+    for op, on_the_way, after in [*tape.gathers, (len(tape.ops), 0, 0)]:
+        if op > len(nbytes):
+            nbytes += [peak, *[level] * (op - len(nbytes) - 1)]
+            peak = 0
+        level, peak = after, max(peak, on_the_way, after)
+    return nbytes
+
+
 def _values(tape: Tape, saved: set[int]) -> tuple[list[Value], list[int]]:
     """The tape's values, and the bytes that the model holds at each operator and at the turn."""
     turn = len(tape.ops)
@@ -246,5 +283,10 @@ def _values(tape: Tape, saved: set[int]) -> tuple[list[Value], list[int]]:
             fixed = gradient or 0 < len(known) == len(op.reads)
         storable = is_root or (storable and contents.pin is not Pin.RECOMPUTE)
         known_as = contents.nbytes, contents.born, last_op, contents.producer
-        values.append(Value(*known_as, storable, fixed, contents.pin, contents.store))
+        pin = contents.pin
+        if contents.whole:  # Each rank's slice has to be at hand when they all gather.
+            pin, (whole_bytes, sliced_at) = Pin.KEEP, contents.whole
+            change[last_op + 1] += whole_bytes - contents.nbytes
+            change[max(sliced_at, last_op) + 1] -= whole_bytes - contents.nbytes
+        values.append(Value(*known_as, storable, fixed, pin, contents.store, contents.confined))
     return values, list(accumulate(change[:-1]))

@@ -26,6 +26,7 @@ def build_report(outcome: Outcome, budget_bytes: int | None, tally: Tally) -> Re
     choices = outcome.route.choices
     decisions = _decisions(graph, program.plan, choices.splits)
     repeated_seconds = sum(graph.ops[split.op].seconds for split in choices.splits if split.repeats)
+    communication = footprint.communication.lasting + footprint.communication.passing
     total = Decisions()
     for part in decisions.values():
         total.add(part)
@@ -47,6 +48,7 @@ def build_report(outcome: Outcome, budget_bytes: int | None, tally: Tally) -> Re
             "weights": footprint.weight_bytes,
             "gradients": footprint.trainable_bytes,
             "optimizer state": footprint.optimizer_bytes,
+            **({"communication": communication} if communication else {}),
             "inputs and other tensors": max(footprint.other_bytes, trace.outside_bytes),
             "activations kept": total.keep_bytes,
             "activations recomputed": total.recompute_bytes,

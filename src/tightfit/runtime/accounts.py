@@ -28,6 +28,8 @@ class Accounts:
         """What the caller still holds of the things that forward made."""
         self.copied_weight_bytes: Callable[[], int] = int
         """What an optimizer's step will copy, for the deferred outputs that the caller holds."""
+        self.freed_weight_bytes: Callable[[], int] = int
+        """The same for FSDP2, which frees them in backward."""
         self._site, self._holdings, self._weights = site, holdings, weights
         self._at_forward = footprint
         self._earlier_bytes = site.ledger.live_bytes - site.held_bytes()
@@ -57,7 +59,7 @@ class Accounts:
         existing = self.footprint.gradient_bytes > 0
         self.accumulating = existing or follows_another or not trace.backward.complete
         storages = ((cell, cell.storage()) for cell in escaped)
-        self.outputs_bytes = sum(
+        self.outputs_bytes = self.freed_weight_bytes() + sum(
             cell.nbytes for cell, s in storages if s is not None and _torch.has_tensors(s)
         )
 
@@ -76,7 +78,9 @@ class Accounts:
         outside = self._holdings.tape.outside_bytes
         grown = self.footprint.base_bytes(outside) - self._at_forward.base_bytes(outside)
         others = self._site.held_bytes(excluding=self._holdings)
-        route.extras.append(round(max(0, grown + self.foreign_bytes() - others) / growth))
+        extra = round(max(0, grown + self.foreign_bytes() - others) / growth)
+        # In a pipeline it rises and falls within each step, and one plan serves the whole step.
+        route.extras.append(max(extra, *route.extras) if self._weights.parallelism.stage else extra)
 
     def expected(self, route: Route, accumulating: bool) -> Situation:
         """The situation when forward has ended, with backward's as the route expects it."""
@@ -115,5 +119,5 @@ class Accounts:
         nbytes += self.forward_base_bytes() + max(self._earlier_bytes, kept_outputs_bytes)
         if footprint.optimizer_bytes or copied:
             stepping = footprint.base_bytes(self._holdings.tape.outside_bytes, accumulating=True)
-            stepping += footprint.optimizer_step_bytes + self.outputs_bytes + copied
+            stepping += footprint.stepping_bytes + self.outputs_bytes + copied
         return max(Need(nbytes, place), Need(stepping, STEPPING_PLACE))

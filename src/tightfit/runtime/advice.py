@@ -1,5 +1,6 @@
 """Chooses what a call starts from: a route's program, its rescaled plan, or better splits."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ class Adviser:
     growth: float
     covered: bool
     """The route's own sizes bound the call's, so nothing needs rescaling."""
+    in_flight: int
+    """In a pipeline, the most micro-batches that have been live together. Otherwise 0."""
 
     def better_splits(self) -> SplitChoices | None:
         route = self.route
@@ -55,16 +58,36 @@ class Adviser:
         half_the_room = (usable - base) / 2
         if route.varies and not site.limit.minimal:
             usable -= _VARYING_MARGIN * (usable - base)
+        if self.in_flight > 1 and math.isfinite(usable):
+            situation = self._in_turn(self._situation(True, self._scale()), usable)
+            if advice := self._attempt(situation, usable, follows):
+                return advice
         # Calls that wait for their backward may keep up to half of the room.
-        advice = self._attempt(usable, follows) if site.held_bytes() <= half_the_room else None
+        advice = None
+        if site.held_bytes() <= half_the_room:
+            advice = self._attempt(None, usable, follows)
         if advice is None and site.holdings:
             site.give_up()
-            advice = self._attempt(usable, follows)
+            advice = self._attempt(None, usable, follows)
         return advice
 
-    def _attempt(self, usable: float, follows: bool) -> Advice | None:
+    def _scale(self) -> float:
+        return 1.0 if self.covered else self.growth
+
+    def _in_turn(self, now: Situation, usable: float) -> Situation:
+        """A pipeline's oldest call goes back first, beside all later ones. So all hold alike."""
+        held = self.site.held_bytes()
+        backward = now.backward_base_bytes - held
+        working = self.route.least_backward.nbytes * max(1.0, self.growth)
+        each = max(0, int(usable - backward - working) // self.in_flight)
+        others = max(held, (self.in_flight - 1) * each)
+        share = each / max(1.0, usable - backward - others)
+        forward = max(now.forward_base_bytes - held, backward) + others
+        return Situation(forward, backward + others, True, math.floor(100 * share) / 100)
+
+    def _attempt(self, given: Situation | None, usable: float, follows: bool) -> Advice | None:
         site, route, links = self.site, self.route, self.site.links()
-        situation = self._situation(self._accumulates(), 1.0 if self.covered else self.growth)
+        situation = given or self._situation(self._accumulates(), self._scale())
         if not self.covered:
             trial = route.rescaled(self.growth, situation, links, usable)
             return Advice(route, trial, situation, links, self.growth, None) if trial else None

@@ -16,6 +16,7 @@ from ..record.measure import Cost, Probe, Stopwatch
 from ..record.replay import replaying
 from ..record.tape import Cell, Save, Tape
 from ..record.weights import WeightSample
+from ..record.windows import Window
 from .accounts import Accounts
 from .footprint import Footprint, Weights
 from .handles import Handle, check_version
@@ -26,6 +27,7 @@ from .program import Program
 from .route import Route, Situation
 from .site import Outcome, Site
 from .splitting import refusal
+from .weight_pass import WeightPass
 
 
 class Call:
@@ -55,6 +57,8 @@ class Call:
         self._measuring = self._probes_replays = False
         self._weights = weights
         self._new_graph: NewGraph | None = None
+        self._weight_pass: WeightPass | None = None
+        self._loss: _Loss | None = None
         self._building = self._at_least = False
         """Backward builds a graph. It goes on in the least memory, to learn what that needs."""
         self._stage_bytes: dict[int, int] = {}
@@ -67,6 +71,9 @@ class Call:
                 handle.stage = stage
                 self.holdings.handles[stage].append((handle.save.cell.value, weakref.ref(handle)))
         self._escaped = escaped
+        if getattr(self._weights.parallelism.stage, "is_last", False):
+            self._loss = _Loss()
+            self.site.ledger.charge(self._loss, route.trace.backward.loss_kept_bytes)
         values = {cell.value for cell in escaped}
         self._escaped_saves = [h.save for h in handles if h.save.cell.value in values]
         with _torch.unrecorded():
@@ -97,6 +104,10 @@ class Call:
         if handle.stage is not None and _torch.backward_id() >= 0:
             self.reach(handle.stage)
         storage = handle.storage
+        if self._weight_pass and self.in_weight_pass():
+            storage = self._weight_pass.storage_for(value, self._room_bytes, self.rebuild)
+        elif self._weight_pass and storage is not None and self.program and self.program.keeps_all:
+            self._weight_pass.spare(value, storage)
         if storage is None:
             storage = self.rebuild(value, {}, lambda _: False)
         if self._building and self._new_graph and _torch.backward_id() == self._backward_id:
@@ -131,6 +142,12 @@ class Call:
 
     def reach(self, stage: int) -> None:
         """Run the plan up to the point where the stage's node can run."""
+        if self.in_weight_pass():
+            if self._room_bytes() < 0:
+                self.holdings.give_up()
+            if self._room_bytes() < 0 and not self.site.limit.minimal:
+                self.site.give_up(all_roots=True)
+            return
         if self._backward_id != _torch.backward_id():
             self._begin_backward(stage)
         if stage < self._next_stage:
@@ -143,6 +160,8 @@ class Call:
         if self._building:
             self.make_way()
         program = self._program_that_fits() or self._restart(stage)
+        if self.tape.windows:
+            program = self._within_windows(program, stage)
         while (number := self._next_stage) <= stage:
             self._unserve()
             self._next_stage += 1
@@ -163,10 +182,46 @@ class Call:
         if self._new_graph and stage == len(program.stages) - 1:
             self._new_graph.forget_gradients()
 
+    def in_weight_pass(self) -> bool:
+        return self._weight_pass is not None and self._backward_id != _torch.backward_id()
+
+    def _room_bytes(self) -> float:
+        """What is free beside the least that a node and its replays need."""
+        base = self.accounts.footprint.base_bytes(self.tape.outside_bytes, accumulating=True)
+        needed = base + self.site.ledger.live_bytes + self.route.least_backward.nbytes
+        if self.site.limit.minimal:  # The input pass has needed about this much already.
+            return self.route.least_backward.nbytes - self.holdings.held_bytes
+        return self._usable_bytes() - needed
+
+    def _within_windows(self, program: Program, stage: int) -> Program:
+        """Make sure that the replays up to the stage have the weights that they read."""
+
+        def closed(number: int) -> list[Window]:
+            around = (self.tape.windows[at] for at in self.route.trace.stage_windows[number])
+            return [window for window in around if not window.is_open()]
+
+        passed = program.replaying_stages.intersection(range(self._next_stage, stage))
+        if any(map(closed, passed)):
+            program = self._restart(stage)
+        # A node beside a unit's outputs, as an auxiliary loss is, runs before FSDP2's own hook.
+        for window in closed(stage):
+            if window.layout.unit is None or stage in program.replaying_stages:
+                window.open()
+        return program
+
     def _begin_backward(self, stage: int) -> None:
         site, holdings = self.site, self.holdings
         self._backward_id, self._sample_checked = _torch.backward_id(), False
-        site.pool.stop_waiting(self)
+        self._loss = None
+        if (
+            self._weights.parallelism.stage
+            and _torch.retains_graph()
+            and not torch.is_grad_enabled()
+        ):
+            self._weight_pass = WeightPass(holdings, self.route.trace)
+            self.route.parked_bytes = self.route.trace.parked_bytes
+        else:
+            site.pool.stop_waiting(self)
         _torch.after_backward(self._end_backward)
         self.stopwatch.mark()
         overwritten = [s for s in self._escaped_saves if _torch.version(s.watch) != s.version]
@@ -219,6 +274,8 @@ class Call:
     def _restart(self, stage: int) -> Program:
         """Drop everything but the roots, and plan the rest of backward from those."""
         site, accounts = self.site, self.accounts
+        if self._weight_pass:
+            self._weight_pass.forget_spared()
         site.give_up(all_roots=True)
         situation, links = accounts.situation(stage), site.links()
         self.program = None
@@ -285,6 +342,8 @@ class Call:
         holdings = self.holdings
         self._unserve()
         holdings.give_up()
+        if self._weight_pass:
+            self._weight_pass.end_input_pass()
         holdings.probe = None
         wanted = any(map(self._live_handles, range(len(holdings.handles))))
         if not (wanted or self._serves_new_graph()):
@@ -310,6 +369,10 @@ class Call:
         self.site.publish(Outcome(self.route, accounts.footprint, program, peak, self.stopwatch))
 
 
+class _Loss:
+    """Stands in the ledger for what a pipeline's loss saves, while later micro-batches run."""
+
+
 class _NodeTimer:
     """Hooks for one node. They hold the call weakly, since a node outlives its backward."""
 
@@ -320,9 +383,9 @@ class _NodeTimer:
         self._running = False
 
     def start(self, _: Sequence[Tensor | None]) -> None:
-        if self._stage is not None and (call := self._call()):
+        if (call := self._call()) and self._stage is not None:
             call.reach(self._stage)  # First, so that replays are not counted as the node's work.
-        self._running = not torch.is_grad_enabled()
+        self._running = not (torch.is_grad_enabled() or (call and call.in_weight_pass()))
         if self._running:
             self._probe.start(memory=True)
 

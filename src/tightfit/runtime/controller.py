@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _torch
+from ..distributed import alarm
+from ..distributed.partition import Agreement
 from ..options import Options
 from ..record.tensors import differentiable, leaves
 from .advice import Adviser
@@ -49,6 +51,7 @@ class Controller:
         self.atlases: defaultdict[object, Atlas] = defaultdict(Atlas)
         """One for each way into the model."""
         self.skips_checkpoints = False
+        self._partition = Agreement()
 
     def prepare(self, model: nn.Module, device: torch.device) -> Site:
         """Set up for the device that the model is on now."""
@@ -92,6 +95,8 @@ class Controller:
         if device is None or device.type == "meta":
             return run()
         site = self.prepare(model, device)
+        site.callers = weights.parallelism.callers
+        alarm.listen()
         arguments = Arguments.of(model, weights.parameters, items, kwargs, device)
         atlas, restore = self.atlases[entry], _torch.thread_state()
         try:
@@ -120,7 +125,8 @@ class Controller:
         footprint = site.footprint(weights)
         site.follow_free_memory(footprint)
         routes = atlas.of_kind(arguments)
-        for route in routes:
+        partitioned = self._partition.blocks(weights.parallelism, self.options.partition)
+        for route in () if partitioned else routes:
             growth = arguments.growth_over(route.arguments)
             if _fits_twice(site, footprint, route, growth):
                 if whole_step:  # Each call inside it will be judged on its own.
@@ -132,12 +138,14 @@ class Controller:
         advice = trial = None
         if start := covering or atlas.nearest(arguments, routes):
             growth = arguments.ratios_over(start.arguments)[1]
-            adviser = Adviser(site, footprint, share, start, growth, covering is not None)
+            in_flight = site.pool.most_calls if weights.parallelism.stage else 0
+            adviser = Adviser(site, footprint, share, start, growth, bool(covering), in_flight)
             with site.tally.planning():
                 trial = adviser.better_splits()
                 advice = None if trial else adviser.advice()
         call = Call(site, weights, footprint)
         forward_pass = ForwardPass(call, model, weights, arguments, advice, self.options.mark)
+        forward_pass.partitioned = partitioned
         if self.options.split:
             forward_pass.allow_splitting(trial)
         same = [route for route in routes if route.arguments.shapes == arguments.shapes]
@@ -154,6 +162,7 @@ class Controller:
         if route in routes or not route.trace.has_by_products:
             call.check_budget()
         site.pool.wait(call, route, 1.0)
+        weights.parallelism.hand_back(output)
         return output
 
     def _tell_of_checkpoints(self) -> None:

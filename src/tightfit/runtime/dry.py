@@ -44,7 +44,9 @@ def dry_trace(
             output = run(*inputs)
         escaped, saves = storages.close(), [handle.save for handle in recording.handles()]
         outputs = differentiable(leaves(output))
-        backward, _ = read_backward(outputs, [], [], saves, first_node, device, lambda _: Cost())
+        backward, _ = read_backward(
+            outputs, [], [], tape, saves, first_node, device, lambda _: Cost()
+        )
         return Trace(tape, estimator.signatures, ending(tape, saves, escaped), saves, backward)
 
     with mode, torch.enable_grad():

@@ -1,16 +1,21 @@
 """Records one forward call, and finds or makes the route that it took."""
 
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _torch
+from .._torch import Storage
+from .._torch_distributed import Unit, local_of
+from ..distributed.gathers import Gathers
+from ..distributed.partition import Partitioning
 from ..graph import SplitChoices
 from ..record.backward import Backward, read_backward
 from ..record.marks import Mark
@@ -56,6 +61,8 @@ class ForwardPass:
         self._splitter: Splitter | None = None
         self._on_trial = False
         self._mark = mark
+        self.partitioned: dict[nn.Module, dist.ProcessGroup] = {}
+        """The blocks whose replicated roots are stored in slices."""
         if not call.program:
             call.undo = _undoer(weights, call.site.device)
 
@@ -75,6 +82,9 @@ class ForwardPass:
             )
             self._splitter = Splitter(splitting, self._site.device, self._weight_storages)
             call.accounts.copied_weight_bytes = self._splitter.weight_bytes
+            if self._weights.parallelism.units:
+                call.accounts.copied_weight_bytes = int
+                call.accounts.freed_weight_bytes = partial(self._splitter.weight_bytes, True)
 
     def execute(
         self, forward: Callable[[], Any], inputs: list[Tensor], known: Sequence[Route]
@@ -96,7 +106,11 @@ class ForwardPass:
         recording = Recording(recorder, call)
         call.stopwatch.mark()
         try:
-            with recording.running(), self._splitter or nullcontext():
+            with (
+                self._following_ranks(recorder),
+                recording.running(),
+                self._splitter or nullcontext(),
+            ):
                 output = forward()
         finally:
             self._tape.latest.clear()
@@ -107,6 +121,37 @@ class ForwardPass:
         for value in recorder.marking.close(escaped, self._holdings.has):
             self._holdings.discard(value)
         return output, self._finish(output, recording.handles(), escaped, first_node, known)
+
+    @contextmanager
+    def _following_ranks(self, recorder: Recorder) -> Iterator[None]:
+        with ExitStack() as stack:
+            if (parallelism := self._weights.parallelism).units:
+                stack.enter_context(
+                    Gathers(parallelism.model, parallelism.units, recorder, self).following()
+                )
+            if self.partitioned:
+                partitioning = Partitioning(self._tape, self._holdings, self._site.device)
+                stack.enter_context(partitioning.following(self.partitioned))
+            yield
+
+    # What FSDP2's gathers tell us.
+
+    def make_room(self, nbytes: int) -> None:
+        self._steering.make_room(nbytes)
+
+    def add_weight(self, storage: Storage, shard: Tensor) -> None:
+        self._weight_storages[id(storage)] = shard
+        if self._splitter:
+            self._splitter.add_weight(id(storage), id(local_of(shard).untyped_storage()))
+
+    def entering(self, unit: Unit) -> None:
+        """A plan replays for each stage, so it needs no block for each unit."""
+
+    def leaving(self, unit: Unit, freed: set[int]) -> None:
+        if self._splitter and freed:
+            self._splitter.before_free(freed)
+
+    # The end of forward.
 
     def _finish(
         self,
@@ -163,7 +208,9 @@ class ForwardPass:
         stashed = differentiable(t for t in kept if not isinstance(t, Deferred))
         pending = self._splitter.pending() if self._splitter else []
         costs = self._steering.guide.cost_of if self._steering.guide else None
-        return read_backward(outputs, stashed, pending, saves, first_node, self._site.device, costs)
+        return read_backward(
+            outputs, stashed, pending, self._tape, saves, first_node, self._site.device, costs
+        )
 
     def _new_route(self, trace: Trace, choices: SplitChoices) -> Route:
         """If the call was guided, also plan its backward from what it has stored."""

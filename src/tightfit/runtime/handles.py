@@ -1,5 +1,6 @@
 """What autograd holds in place of the tensors that it saves."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
@@ -50,6 +51,18 @@ class Kept:
     def unpack(self) -> Tensor:
         check_version(self._tensor, self._version, None)
         return self._tensor
+
+
+class Wrapped:
+    """A DTensor, of which only the local part has to be stored."""
+
+    __slots__ = ("_local", "_wrap")
+
+    def __init__(self, local: Packed, wrap: Callable[[Tensor], Tensor]) -> None:
+        self._local, self._wrap = local, wrap
+
+    def unpack(self) -> Tensor:
+        return self._wrap(self._local.unpack())
 
 
 def unpack(handle: Packed) -> Tensor:

@@ -131,6 +131,20 @@ class Holdings:
         if self._is_root(value):
             self._idle_roots.append(value)
 
+    # What partitioning does.
+
+    def shrink(self, value: int, emptied: Storage, part: Storage | None) -> None:
+        """Only ``part`` of the root is on the device, until ``emptied`` is filled again."""
+        self.discard(value)
+        self.ledger.forget(emptied)
+        emptied.resize_(0)
+        contents = self.tape.values[value]
+        contents.whole, contents.nbytes = (contents.nbytes, len(self.tape.ops)), 0
+        if part is not None:
+            contents.nbytes = part.nbytes()
+            self.ledger.track(part)
+        self.hold(value, emptied)
+
     # What happens off the plan.
 
     def give_up(self) -> None:
@@ -227,7 +241,7 @@ class Holdings:
     def send(self, value: int) -> None:
         """Start offloading a held value, if it is worth it and a store that it may use has room."""
         contents = self.tape.values[value]
-        if contents.pin is Pin.KEEP or contents.nbytes < SMALLEST_TRANSFER_BYTES:
+        if contents.pin is Pin.KEEP or contents.whole or contents.nbytes < SMALLEST_TRANSFER_BYTES:
             return
         stores = [*self._stores, *(self._requested if contents.pin else ())]
         if roomy := [store.name for store in stores if store.plannable_bytes() >= contents.nbytes]:
@@ -241,6 +255,11 @@ class Holdings:
         return value in self._parcels
 
     def _stored(self, value: int) -> Storage:
+        if self.tape.values[value].whole and not self.held.get(value, self._spare_roots.get(value)):
+            raise RuntimeError(
+                "A partitioned activation can be read only in its block's backward, where all "
+                "ranks gather it. Leave out partition_activations=True."
+            )
         if value in self._spare_roots:
             return self._spare_roots[value]
         if value in self.held:

@@ -1,7 +1,6 @@
 """How much memory there is, and how much of a budget plans may use."""
 
 import math
-import os
 from bisect import bisect_left
 from dataclasses import dataclass
 from fractions import Fraction
@@ -10,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from ..distributed.node import ranks_on_node
 from ..options import Budget, Size
 
 _MIB = 2**20
@@ -68,11 +68,12 @@ def resolve_limit(budget: Budget, device: torch.device, own_bytes: int) -> Limit
 
 
 def resolve_host_limit(limit: Size | None) -> int:
-    """Pinned memory cannot be reclaimed, so by default this node's ranks share half of it."""
+    """This rank's share. Pinned memory cannot be reclaimed, so the default is only half."""
     total, available = host_memory()
     if limit is None:
-        return available // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return min(int(limit * total) if isinstance(limit, Fraction) else limit, available)
+        limit = available // 2
+    nbytes = min(int(limit * total) if isinstance(limit, Fraction) else limit, available)
+    return nbytes // ranks_on_node()
 
 
 def host_memory() -> tuple[int, int]:
@@ -98,7 +99,7 @@ def host_memory() -> tuple[int, int]:
 
 def _cpu_memory(own_bytes: int) -> tuple[int, int]:
     total, available = host_memory()
-    return total, own_bytes + available * 9 // 10
+    return total // ranks_on_node(), own_bytes + available * 9 // 10 // ranks_on_node()
 
 
 def _cuda_memory(device: torch.device) -> tuple[int, int]:

@@ -179,7 +179,7 @@ class NewGraph:
 
     @cached_property
     def _last_reads(self) -> dict[int, int]:
-        return {value: index for index, op in enumerate(self._forward.ops) for value in op.reads}
+        return self._forward.last_reads()
 
 
 class _Gradient:

@@ -18,7 +18,7 @@ from .needs import STEPPING_PLACE, Need
 from .route import Situation
 from .site import Site
 from .splitting import refusal
-from .stepping import is_known
+from .stepping import innermost, is_known
 
 _watched: "weakref.WeakKeyDictionary[Controller, weakref.ref[nn.Module]]" = (
     weakref.WeakKeyDictionary()
@@ -39,6 +39,7 @@ def unwatch(controller: Controller) -> None:
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    optimizer = innermost(optimizer)
     stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     copies = copy_before_write(p for p in stepped if p.grad is not None)
     for controller, reference in list(_watched.items()):
@@ -66,10 +67,10 @@ def _check_first_step(site: Site, model: nn.Module) -> None:
     """No plan has counted this optimizer, so its step may be what does not fit."""
     if site.outcome is None or site.limit.minimal:
         return
-    route, footprint = site.outcome.route, site.footprint(Weights(model))
+    route, footprint = site.outcome.route, site.footprint(Weights(model, site.callers))
     ops, outside = len(route.trace.signatures), route.trace.outside_bytes
     usable = site.limit.usable_bytes(ops, measured=True)
-    own = footprint.base_bytes(outside) + footprint.gradient_bytes + footprint.optimizer_step_bytes
+    own = footprint.base_bytes(outside) + footprint.gradient_bytes + footprint.stepping_bytes
     if own + site.ledger.live_bytes > usable:
         site.give_up()
     if (nbytes := own + site.ledger.live_bytes) > usable:

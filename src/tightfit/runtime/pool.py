@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..distributed.parallelism import Callers
 from .holdings import Holdings
 from .ledger import Ledger
 from .route import Route
@@ -24,6 +25,7 @@ _REMEMBERED_STEPS = 4
 
 class Member(Protocol):
     pool: "Pool"
+    callers: Callers
     model: "weakref.ref[nn.Module]"
     optimizers: "weakref.WeakSet[Optimizer]"
 
@@ -78,8 +80,13 @@ class Pool:
         if not self._waiting:
             self._steps.append([])
             self.ledger.audit()
-        later = max(map(len, self._steps)) - 1
+        later = self.most_calls - 1
         return 1.0 if len(self._waiting) >= later else 1 / 2 / min(later, _MOST_SHARES)
+
+    @property
+    def most_calls(self) -> int:
+        """The most that have been live together in a recent step."""
+        return max(map(len, self._steps))
 
     def crowd_bytes(self) -> float:
         """What plain training would have held for all the live calls of a recent step."""

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._torch_distributed import local_of, rewrapping, wraps_local
 from ..record.recorder import Recorder
-from .handles import Handle, Kept, Source, unpack
+from .handles import Handle, Kept, Packed, Source, Wrapped, unpack
 
 
 class _Thread(threading.local):
@@ -57,10 +58,14 @@ class Recording:
         return [handle for reference in self._handles if (handle := reference()) is not None]
 
     @_torch.hidden_from_dynamo
-    def pack(self, tensor: Tensor) -> Handle | Kept:
-        save = self.recorder.save(tensor)
+    def pack(self, tensor: Tensor) -> Packed:
+        wrapped = type(tensor) is not Tensor and wraps_local(type(tensor))
+        if wrapped:
+            save = self.recorder.save(local_of(tensor, wait=True), tensor)
+        else:
+            save = self.recorder.save(tensor)
         if save is None:
             return Kept(tensor)
         handle = Handle(self.source, save)
         self._handles.append(weakref.ref(handle))
-        return handle
+        return Wrapped(handle, rewrapping(tensor)) if wrapped else handle

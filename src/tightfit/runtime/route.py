@@ -86,6 +86,8 @@ class Route:
         """What recent backward passes found live beyond the footprint, such as kept outputs."""
         self.new_graph_bytes = self.new_graph_fixed_bytes = 0
         """What a backward with ``create_graph`` has saved, and the part that had to stay."""
+        self.parked_bytes = 0
+        """The gradients that a zero-bubble pipeline keeps between its two passes."""
         self._answers: deque[_Answer] = deque(maxlen=_PROGRAMS_PER_ROUTE)
         self._seed: Choices | None = None
         self._searches_left = _SEARCHES
@@ -179,7 +181,7 @@ class Route:
     def saved_bytes(self) -> int:
         """What plain training holds between a call's forward and its last backward."""
         own = self.trace.saved_bytes + self.choices.spared_bytes + self.trace.outside_bytes
-        return own + self.new_graph_bytes
+        return own + self.new_graph_bytes + self.parked_bytes
 
     @cached_property
     def largest_bytes(self) -> int:
@@ -283,6 +285,12 @@ class Route:
                 for stage in stages[:first]
             )
             stages = (*passed, *stages[first:])
+        if situation.restart_at is not None and self.trace.backward.windows:
+            values = (
+                replace(v, storable=False) if v.confined and v.producer is not None else v
+                for v in graph.values
+            )
+            graph = replace(graph, values=tuple(values))
         return replace(
             graph,
             stages=stages,

@@ -13,6 +13,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._torch import Storage
+from ..distributed import alarm
+from ..distributed.parallelism import Callers
 from ..errors import BudgetError
 from ..graph import Link
 from ..options import Options
@@ -66,6 +68,8 @@ class Site:
         self.device = device
         self.process = os.getpid()
         self.model, self.optimizers = weakref.ref(model), optimizers
+        self.callers = Callers()
+        """Those of the latest call."""
         self.pool = Pool(device, self)
         self.stores = open_stores(options, device)
         self.requested: list[Store] = []
@@ -110,7 +114,8 @@ class Site:
             inputs |= Counter(holdings.tape.outside)
         waiting = inputs.total() - (own.tape.outside_bytes if own else 0)
         members = list(self.pool.members)
-        others = [model for m in members if m is not self and (model := m.model()) is not None]
+        models = ((member.model(), member.callers) for member in members if member is not self)
+        others = [Weights(model, callers) for model, callers in models if model is not None]
         optimizers = {optimizer for member in members for optimizer in member.optimizers}
         return weights.beside(others).footprint(
             self.device, optimizers, self.ledger.live_bytes, waiting
@@ -177,4 +182,5 @@ class Site:
             remedy += f" It also covers the models that have shared a step with this: {names}."
         # A little more, so that a loss kept from the previous step does not tip it over.
         minimum = self.limit.budget_for(need.nbytes + need.nbytes // 1000 + 4096, ops)
+        alarm.note_error()
         return BudgetError(self.limit.budget_bytes, minimum, need.place, remedy)

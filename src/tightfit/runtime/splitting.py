@@ -39,6 +39,7 @@ def refusal(site: Site, route: Route, footprint: Footprint, need: Need) -> Budge
     Such a step leaves more regions whole and takes larger chunks, so the search finds another plan.
     """
     room = need.nbytes - footprint.base_bytes(route.trace.outside_bytes, accumulating=True)
+    room -= footprint.communication.passing
     # These bytes are room too, so they let still larger tensors stay whole.
     largest_whole = max(0, room) // (_REGION_COPIES - _UNSPLIT_COPIES)
     nbytes = need.nbytes + _UNSPLIT_COPIES * min(route.choices.widest_bytes, largest_whole)
@@ -169,6 +170,7 @@ class Splitting:
         if site.limit.minimal:
             return 0
         base = accounts.footprint.base_bytes(holdings.tape.outside_bytes, accumulating=True)
+        base += accounts.footprint.communication.passing
         needed = base + site.ledger.live_bytes - site.held_bytes()
         ops = max(len(holdings.tape.ops), _OPS_PER_WEIGHT * len(self._weights.parameters))
         return site.limit.usable_bytes(ops, measured=False) - needed

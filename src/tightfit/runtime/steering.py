@@ -152,7 +152,7 @@ class Steering:
         else:  # A result may grow with the product of two operands.
             growth = max(1.0, basis.growth(operands), self.advice.growth)
             nbytes = math.ceil((basis.peak_bytes or 0) * growth**2)
-        planned = guide.forward_peak_bytes - self._call.accounts.forward_base_bytes()
+        planned = guide.forward_peak_bytes - self._base_bytes()
         self._holdings.release_offloaded(min(room, planned) - nbytes)
         if basis and self._site.ledger.live_bytes + nbytes > room:
             results = predicted_bytes(op.func, args, kwargs)
@@ -174,11 +174,23 @@ class Steering:
         route = self.advice.route if self.advice else None
         ops = len(route.trace.signatures if route else self._tape.ops)
         usable = self._site.limit.usable_bytes(ops, route is not None and route.measured)
-        return usable - self._call.accounts.forward_base_bytes()
+        return usable - self._base_bytes()
+
+    def _base_bytes(self) -> int:
+        return self._call.accounts.forward_base_bytes() + self._tape.gathered_bytes
 
     def _note_peak(self, tracked_bytes: int) -> None:
-        total = self._call.accounts.forward_base_bytes() + tracked_bytes
-        self._call.peak_bytes = max(self._call.peak_bytes, total)
+        self._call.peak_bytes = max(self._call.peak_bytes, self._base_bytes() + tracked_bytes)
+
+    def make_room(self, nbytes: int) -> None:
+        """For memory that is taken between two operators."""
+        if not self._call.program:
+            self._storages.sweep()
+        if self.guide:
+            self._holdings.release_offloaded(self._room_bytes() - nbytes)
+            self._holdings.shed(self._room_bytes() - nbytes)
+        if not self.fits(nbytes):
+            self.turn_cautious()
 
     def fits(self, nbytes: int) -> bool:
         tracked = self._site.ledger.live_bytes + nbytes

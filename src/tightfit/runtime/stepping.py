@@ -45,8 +45,8 @@ class Stepping(NamedTuple):
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
-    """Accelerate and Lightning wrap an optimizer, and it is the inner one that is seen stepping."""
-    inner = getattr(optimizer, "optimizer", None)
+    """Accelerate, Lightning and ZeroRedundancyOptimizer wrap the one that has the state."""
+    inner = getattr(optimizer, "optimizer", None) or getattr(optimizer, "optim", None)
     return innermost(inner) if isinstance(inner, Optimizer) else optimizer
 
 

@@ -5,10 +5,14 @@ from functools import cache
 
 import torch
 
-from ..options import Options
+from ..distributed.node import ranks_on_node
+from ..options import Options, Size
 from ..record.tape import Destination
 from ..transfer import CudaStreams, DiskStore, HostStore, Store, Streams, spill_folder
 from .limits import resolve_host_limit
+
+_GPUS_PER_LINK = 2
+"""Servers put their GPUs behind PCIe switches in pairs."""
 
 
 def streams_of(device: torch.device) -> Streams | None:
@@ -20,10 +24,14 @@ def open_stores(options: Options, device: torch.device) -> list[Store]:
     streams = streams_of(device)
     stores: list[Store] = []
     if streams and options.host:
-        stores.append(HostStore(streams, resolve_host_limit(options.host_limit)))
+        stores.append(_host_store(streams, options.host_limit))
     if options.disk:
-        stores.append(DiskStore(options.disk, streams))
+        stores.append(DiskStore(options.disk, streams, ranks_on_node()))
     return stores
+
+
+def _host_store(streams: Streams, limit: Size | None) -> Store:
+    return HostStore(streams, resolve_host_limit(limit), min(ranks_on_node(), _GPUS_PER_LINK))
 
 
 def store_for(destination: Destination, device: torch.device) -> Store:
@@ -35,10 +43,11 @@ def store_for(destination: Destination, device: torch.device) -> Store:
 def _shared_store(destination: Destination, device: torch.device, process: int) -> Store:
     streams = streams_of(device)
     if streams and destination.disk is None:
-        store: Store = HostStore(streams, resolve_host_limit(destination.host_limit))
+        store: Store = _host_store(streams, destination.host_limit)
         store.remedy = "Raise host_limit, pass to='disk', or offload fewer blocks."
     else:
-        store = DiskStore(folder := destination.disk or spill_folder(None), streams)
+        folder = destination.disk or spill_folder(None)
+        store = DiskStore(folder, streams, ranks_on_node())
         store.remedy = f"Free space in {folder}, or pass to= another folder."
     return store
 

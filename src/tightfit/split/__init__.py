@@ -1,10 +1,23 @@
 """Deferred tensors, and the regions that are evaluated chunk by chunk in their place."""
 
+from .bypassed import Bypassed
 from .deferred import Deferred
 from .dropout import draw_mask
 from .evaluate import in_chunks
 from .leaves import copy_before_write
-from .mode import Splitter
+from .mode import Splitter, realise_all
+from .rerouting import call_in_backward, pass_leaves
 from .tied import look_up
 
-__all__ = ["Deferred", "Splitter", "copy_before_write", "draw_mask", "in_chunks", "look_up"]
+__all__ = [
+    "Bypassed",
+    "Deferred",
+    "Splitter",
+    "call_in_backward",
+    "copy_before_write",
+    "draw_mask",
+    "in_chunks",
+    "look_up",
+    "pass_leaves",
+    "realise_all",
+]

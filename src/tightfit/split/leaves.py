@@ -1,13 +1,14 @@
 """The real tensors that a deferred tensor will be computed from, kept as they were."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from .. import _torch
 from .._torch import Storage
+from .._torch_distributed import local_of
 from ..record.weights import digest_of
 
 _COPY_BYTES = 64 * 1024
@@ -18,11 +19,13 @@ _live: "weakref.WeakSet[Leaf]" = weakref.WeakSet()
 class Leaf:
     """A write that we see coming gets a copy made first. Any other makes reading an error."""
 
-    __slots__ = ("__weakref__", "_digest", "_state", "tensor")
+    __slots__ = ("__weakref__", "_digest", "_state", "tensor", "waking")
     _digest: Tensor | None
 
     def __init__(self, tensor: Tensor) -> None:
         self._adopt(tensor)
+        self.waking: list[Callable[[], None]] = []
+        """What has to be called before its gradient goes on, and before it is read once freed."""
         _live.add(self)
 
     @property
@@ -62,6 +65,13 @@ class Leaf:
             with torch.inference_mode(False), torch.enable_grad():
                 self._adopt(self.tensor.clone() if of is None else of)
 
+    def reroute(self, alias: Tensor) -> None:
+        """Go on with a tensor of the same values, through which its gradient is to pass."""
+        if self._unchanged():
+            digest = self._digest
+            self._adopt(alias)
+            self._digest = digest
+
     def _adopt(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self._state = _state_of(tensor)
@@ -78,11 +88,25 @@ def _state_of(tensor: Tensor) -> object:
     return _torch.version(tensor), tensor.shape, id(storage), storage.nbytes()
 
 
+def wake_for(results: Iterable[Tensor], leaves: Iterable[Leaf]) -> None:
+    """Have the results' backward bring back any leaf that FSDP2 has freed by then."""
+    needs = [(leaf.tensor.untyped_storage(), leaf.waking) for leaf in leaves if leaf.waking]
+
+    def wake(_: object) -> None:
+        for storage, waking in needs:
+            for call in () if storage.nbytes() else waking:
+                call()
+
+    for node in {result.grad_fn for result in results} if needs else ():
+        if node is not None:
+            node.register_prehook(wake)
+
+
 def copy_before_write(tensors: Iterable[Tensor]) -> list[Storage]:
     """Make every leaf independent of these tensors, and return the copies' storages."""
     if not _live:
         return []
-    written = {id(t.untyped_storage()) for t in tensors if _torch.has_storage(t)}
+    written = {id(t.untyped_storage()) for t in map(local_of, tensors) if _torch.has_storage(t)}
     copies: dict[int, Tensor] = {}
     for leaf in [leaf for leaf in _live if id(leaf.tensor.untyped_storage()) in written]:
         original = id(leaf.tensor)

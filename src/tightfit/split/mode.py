@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
 from typing import Any
 
@@ -71,6 +71,19 @@ class Splitter(TorchFunctionMode):
             copy_before_write(t for t in written if isinstance(t, Tensor) and is_plain(t))
         return func(*args, **kwargs)
 
+    def add_weight(self, key: int, known_as: int) -> None:
+        """A gathered weight is known by its shard, which is there from the first step on."""
+        self._weights[key] = self._weights.get(known_as, -1)
+
+    def before_free(self, weights: Set[int]) -> None:
+        """Compute what is waiting to read these weights, unless a copy of them is far smaller."""
+        with _torch.without_function_modes():
+            for node in sorted(self._outputs(), key=lambda node: node.serial):
+                storages = {leaf.tensor.untyped_storage() for leaf in node.leaves}
+                nbytes = sum(storage.nbytes() for storage in storages if id(storage) in weights)
+                if nbytes and wrappers_of(node) and (node.narrow or 2 * node.peak_bytes < nbytes):
+                    realise(node, "return")
+
     def _name_source(self, args: Sequence[Any]) -> None:
         weight = self._source[:2]
         for tensor in args:
@@ -101,7 +114,7 @@ class Splitter(TorchFunctionMode):
             alias = weight if factors.left is weight else self._ties.take(weight)
             args = tuple(alias if argument is weight else argument for argument in args)
         if elements := widened_elements(factors):
-            _realise_all(args, "matmul")
+            realise_all(args, "matmul")
             itemsize = (autocast_dtype(self._device) or factors.left.dtype).itemsize
             if self._wants(elements * itemsize, factors[:3]):
                 with suppress(UnsupportedError), _torch.without_function_modes():
@@ -111,7 +124,7 @@ class Splitter(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _attention(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        _realise_all([*args, *kwargs.values()], "attention")
+        realise_all([*args, *kwargs.values()], "attention")
         given = Attention(*args, **kwargs)
         require(all(t is None or is_plain(t) for t in given[:4]) and given.is_regular())
         require(given.query.is_floating_point() and given.is_unfused())
@@ -169,14 +182,14 @@ class Splitter(TorchFunctionMode):
                     found.append((wrappers_of(node)[0].grad_fn, nbytes))
         return found
 
-    def weight_bytes(self) -> int:
+    def weight_bytes(self, frozen_too: bool = False) -> int:
         """What has to be copied if an optimizer steps while the deferred outputs are still held."""
         leaves = (leaf.tensor for node in self._outputs() for leaf in node.leaves)
-        sizes = {t.untyped_storage(): t.nbytes for t in leaves if t.requires_grad}
+        sizes = {t.untyped_storage(): t.nbytes for t in leaves if t.requires_grad or frozen_too}
         return sum(nbytes for storage, nbytes in sizes.items() if id(storage) in self._weights)
 
 
-def _realise_all(arguments: Sequence[Any], cause: str) -> None:
+def realise_all(arguments: Sequence[Any], cause: str) -> None:
     for argument in arguments:
         if isinstance(argument, Deferred):
             with _torch.without_function_modes():

@@ -9,6 +9,7 @@ from ..graph import Extent, Source
 from .bypassed import Bypassed
 from .deferred import become, wrappers_of
 from .evaluate import Job, evaluate
+from .leaves import wake_for
 from .nodes import Node, ancestors, closure
 from .region import build
 from .scope import Scope
@@ -48,6 +49,7 @@ def chunked(
         member.bypassed |= differentiable
     with scope.as_in_forward(), torch.set_grad_enabled(differentiable):
         results = list(evaluate(Job(region, extent, chunk_rows, scope), inputs, at_once))
+        wake_for(results, {leaf for node in ends for leaf in node.leaves})
         for at, node in enumerate(ends):
             if node is not total and not node.shape:
                 results[at] = results[at].squeeze(0)
@@ -111,6 +113,7 @@ def _make_real(family: Sequence[Node], known: Mapping[Node, Tensor]) -> None:
 
     def adopt(node: Node, value: Tensor) -> Tensor:
         wrappers = alive.get(node, [])
+        wake_for([value], node.leaves)
         for other in wrappers[1:]:
             become(other, value.view_as(value) if other.requires_grad else value.detach())
         value = become(wrappers[0], value) if wrappers else value

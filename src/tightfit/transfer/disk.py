@@ -92,9 +92,9 @@ def _open_direct(folder: Path) -> Any:
 class DiskStore(Store):
     name = "disk"
 
-    def __init__(self, folder: Path, streams: Streams | None = None) -> None:
+    def __init__(self, folder: Path, streams: Streams | None = None, ranks: int = 1) -> None:
         device = streams.device if streams else torch.device("cpu")
-        super().__init__(device, shutil.disk_usage(folder).free * 9 // 10)
+        super().__init__(device, shutil.disk_usage(folder).free * 9 // 10 // ranks, ranks)
         self.remedy = f"Free space in {folder}, or pass offload= another folder."
         self.folder = folder
         self.streams = streams

@@ -32,11 +32,11 @@ class HostStore(Store):
     name = "host"
     remedy = "Raise host_limit, or pass offload=True to add the disk."
 
-    def __init__(self, streams: Streams, limit_bytes: int) -> None:
+    def __init__(self, streams: Streams, limit_bytes: int, ranks: int = 1) -> None:
         # torch rounds pinned allocations up to a power of two, so only such sizes waste nothing.
         power = 1 << max(limit_bytes // 16, PAGE_BYTES).bit_length() - 1
         self._slab_bytes = min(_LARGEST_SLAB_BYTES, power)
-        super().__init__(streams.device, limit_bytes - limit_bytes % self._slab_bytes)
+        super().__init__(streams.device, limit_bytes - limit_bytes % self._slab_bytes, ranks)
         self.streams = streams
         self.outward, self.inward = streams.create(), streams.create()
         self.slabs: list[Tensor] = []

@@ -82,8 +82,10 @@ class Store(ABC):
     remedy: str
     """What the user can do when it is full."""
 
-    def __init__(self, device: torch.device, capacity_bytes: int) -> None:
+    def __init__(self, device: torch.device, capacity_bytes: int, ranks: int) -> None:
+        """That many ``ranks`` use the same link, and they all offload at the same time."""
         self.device = device
+        self._ranks = ranks
         self.capacity_bytes = capacity_bytes
         self.space = Space(capacity_bytes)
 
@@ -122,7 +124,7 @@ class Store(ABC):
         self._round_trip(nbytes)  # Allocates, and starts threads.
         latency = min(self._round_trip(PAGE_BYTES)[:2])
         out_seconds, in_seconds, tax_seconds = self._round_trip(nbytes)
-        speeds = nbytes / out_seconds, nbytes / in_seconds
+        speeds = nbytes / out_seconds / self._ranks, nbytes / in_seconds / self._ranks
         return Link(self.name, *speeds, self.plannable_bytes(), latency, tax_seconds / nbytes)
 
     def _round_trip(self, nbytes: int) -> tuple[float, float, float]:
