@@ -21,8 +21,9 @@ from . import network
 PLAIN, ALL = "FSDP2", "all three"
 _PARTS = ("quantize_weights", "node_local_weights", "quantize_gradients")
 _OPTIONS = {PLAIN: {}, **{part: {part: True} for part in _PARTS}, ALL: dict.fromkeys(_PARTS, True)}
-_FEEDBACK = "all three, error feedback"
+_FEEDBACK, _INT8 = "all three, error feedback", "all three, int8 gradients"
 _OPTIONS[_FEEDBACK] = _OPTIONS[ALL] | {"error_feedback": True}
+_OPTIONS[_INT8] = _OPTIONS[ALL] | {"quantize_gradients": 8}
 _LENGTH = 64
 
 
@@ -111,7 +112,7 @@ def traffic(width=512, depth=6, steps=2):
     return [(name, n, n / crossing[0], n / least) for name, n in zip(names, crossing, strict=True)]
 
 
-def _held_out_loss(name, steps, seed):
+def _held_out_loss(name, steps, seed, rate):
     # Topics repeat each other's paragraphs, which would put training text among the held-out.
     paragraphs = dict.fromkeys(p for topic in topics.values() for p in topic.split("\n\n"))
     text = torch.frombuffer(bytearray("\n\n".join(paragraphs).encode()), dtype=torch.uint8)
@@ -119,7 +120,7 @@ def _held_out_loss(name, steps, seed):
     held = torch.arange(len(windows)) % 10 == 0
     training, held_out = windows[~held], windows[held]
     model = _sharded(name, 128, 2, seed=seed)
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, betas=(0.9, 0.95))
+    optimizer = torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 20, (1 + math.cos(math.pi * step / steps)) / 2)
     )
@@ -131,17 +132,18 @@ def _held_out_loss(name, steps, seed):
         return model(held_out.tensor_split(dist.get_world_size())[dist.get_rank()]).item()
 
 
-def _losses(names, steps, seed):
-    return [_held_out_loss(name, steps, seed) for name in names]
+def _losses(names, steps, seed, rate):
+    return [_held_out_loss(name, steps, seed, rate) for name in names]
 
 
-def quality(steps=300, seed=0):
+def quality(steps=300, seed=0, rate=3e-3):
     """Rows of (method, held-out loss, its change from the exact run's), on two nodes of two ranks.
 
-    The text is Python's language reference, and the exact run is in fp32.
+    The text is Python's language reference, and the exact run is in fp32. At the default learning
+    rate the run ends while the loss still falls fast, so it is sensitive to noise and to the seed.
     """
-    names = [PLAIN, ALL, _FEEDBACK]
-    results = network.launch(_losses, 4, names, steps, seed, seconds=120 + 6 * steps)
+    names = [PLAIN, ALL, _FEEDBACK, _INT8]
+    results = network.launch(_losses, 4, names, steps, seed, rate, seconds=120 + 6 * steps)
     losses = [statistics.mean(by_rank) for by_rank in zip(*results, strict=True)]
     return [(name, loss, loss / losses[0] - 1) for name, loss in zip(names, losses, strict=True)]
 
