@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from tightfit import BudgetError
 
-from . import graphs, manual, runs, trials
+from . import graphs, manual, runs, sharded, trials, zeropp
 from . import workflows as scripts
 from .peers import HAND_TUNED, PEERS
 from .workloads import WORKLOADS
@@ -229,12 +229,51 @@ def fx(options):
         row(solver, *(cell or "" for cell in cells), f"{peak / MIB:.0f}", f"{ratio:.2f}")
 
 
+def fsdp(options):
+    """``apply`` on two FSDP2 ranks, with the hand-tuned peer's peak as its budget."""
+    header("workload", "FSDP2 MiB", "hand-tuned: MiB, time", "tightfit", "tightfit with disk")
+    for workload in options.workloads:
+        plain, others = sharded.compare(workload, options.rounds)
+        cells = (f"{peak / MIB:.0f}, {ratio:.2f}" for peak, ratio in others)
+        row(workload, f"{plain / MIB:.0f}", *cells)
+
+
+def traffic(options):
+    """The bytes that cross between two nodes of two ranks, with each part of ``zeropp``."""
+    header("method", "MiB a step", "of FSDP2's", "of the least for bf16")
+    for method, nbytes, *shares in zeropp.traffic():
+        row(method, f"{nbytes / MIB:.1f}", *(f"{share:.3f}" for share in shares))
+
+
+def quality(options):
+    """The held-out loss after training with quantised communication."""
+    header("seed", "method", "loss", "change")
+    for seed in range(options.seeds):
+        for method, loss, change in zeropp.quality(options.steps or 300, seed):
+            row(seed, method, f"{loss:.4f}", f"{change:+.2%}")
+
+
+def link(options):
+    """Two ranks in network namespaces, on a link of 100 Mbit/s. It needs root."""
+    header("method", "steps a second", "of FSDP2's")
+    for method, rate, multiple in zeropp.speed(rounds=options.rounds):
+        row(method, f"{rate:.2f}", f"{multiple:.2f}")
+
+
+def quantizer(options):
+    """Billions of values a second."""
+    header("operation", "eager", "compiled", "seconds to compile")
+    for operation, *figures in zeropp.quantizer(options.device):
+        row(operation, *(f"{figure:.2f}" for figure in figures))
+
+
 def main():
     steps, whole_runs = (
         (compare, smallest, longest, sweep, planning, checkpoint, offload, fx),
         (lengths, experts, soak, workflows),
     )
-    tables = {table.__name__: table for table in (*steps, *whole_runs)}
+    ranks = fsdp, traffic, quality, link, quantizer
+    tables = {table.__name__: table for table in (*steps, *whole_runs, *ranks)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=_FIXED_WORKLOADS)
@@ -245,7 +284,8 @@ def main():
     parser.add_argument("--measure", action="store_true", help="measured costs in fx")
     parser.add_argument("--mib", type=int, default=384, help="the budget in longest")
     parser.add_argument("--multiples", nargs="+", type=int, default=[2], help="what longest tries")
-    parser.add_argument("--steps", type=int, help="in lengths, experts and soak")
+    parser.add_argument("--steps", type=int, help="in lengths, experts, soak and quality")
+    parser.add_argument("--seeds", type=int, default=3, help="in quality")
     parser.add_argument("--examples", nargs="+", choices=scripts.NAMES, default=scripts.NAMES)
     options = parser.parse_args()
     tables[options.table](options)

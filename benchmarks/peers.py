@@ -47,7 +47,7 @@ def checkpoint_blocks(model, share=1.0, selective=False):
 def checkpointed(model, batch, share=1.0, selective=False, chunk_loss=True):
     checkpoint_blocks(model, share, selective)
     if chunk_loss and has_chunked_loss(model):
-        return lambda: _chunked_loss(model, batch).backward()
+        return lambda: chunked_loss(model, batch).backward()
     return eager(model, batch)
 
 
@@ -65,7 +65,7 @@ def has_chunked_loss(model):
     return hasattr(model, "lm_head") and hasattr(F, "linear_cross_entropy")
 
 
-def _chunked_loss(model, batch):
+def chunked_loss(model, batch):
     """The model with its head and loss rewritten so that the logits never exist."""
     labels = batch["labels"]
     if model.config.is_encoder_decoder:

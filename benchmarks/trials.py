@@ -14,7 +14,7 @@ from . import meter, peers
 from .workloads import WORKLOADS
 
 _SWEEP_BUDGETS = 10
-_SETTLING_STEPS = 3
+SETTLING_STEPS = 3
 """The first step, a second cautious one if its splits are revised, and the one that plans."""
 _LARGE_VOCABULARY = 128_000
 
@@ -106,7 +106,7 @@ def budgeted_peaks(workload, device, budgets):
     rows = []
     for nbytes, disk in budgets:
         subject.with_budget(nbytes, disk)
-        peaks = [subject.peak_bytes() for _ in range(_SETTLING_STEPS)]
+        peaks = [subject.peak_bytes() for _ in range(SETTLING_STEPS)]
         report = tightfit.report(subject.model)
         predicted = report.predicted_peak_bytes - subject.base_bytes
         rows.append(Peaks(max(peaks), peaks[-1], predicted, report.planning_seconds, report.mode))
@@ -130,7 +130,7 @@ def long_peak(device, length, nbytes, disk):
         return warm_peak(subject.with_peer(peers.HAND_TUNED))
     subject.with_budget(nbytes, disk)
     try:
-        return max(subject.peak_bytes() for _ in range(_SETTLING_STEPS))
+        return max(subject.peak_bytes() for _ in range(SETTLING_STEPS))
     except tightfit.BudgetError:
         return None
 
@@ -158,7 +158,7 @@ def time_ratios(workload, device, groups, rounds):
 def interleaved(plain, subjects, rounds):
     """``subjects`` has groups, each of which has subjects by any key."""
     for subject in (plain, *(subject for group in subjects for subject in group.values())):
-        for _ in range(_SETTLING_STEPS):
+        for _ in range(SETTLING_STEPS):
             subject.seconds()
     ratios = defaultdict(list)
     before = plain.seconds()

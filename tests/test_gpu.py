@@ -1,7 +1,9 @@
 """The CUDA path on real hardware. Run with `pytest -m gpu`."""
 
 import copy
+import os
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import parallel
 import tightfit
 from helpers import (
     WIDTH,
@@ -21,6 +24,7 @@ from helpers import (
     splits_of,
     train,
 )
+from ranks import run_ranks
 from tightfit.record.tensors import as_bytes
 from tightfit.transfer import CudaStreams, DiskStore, HostStore, spill_folder
 
@@ -140,3 +144,53 @@ def test_an_offloaded_block_frees_its_memory_without_a_later_block():
         held.append(torch.cuda.memory_allocated() - before)
         del loss
     assert held[1] < held[0] / 2
+
+
+def _on_nccl(name):
+    # Attention's backward adds in a different order each time, unless it is told not to.
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
+    compare = partial(parallel.compare, steps=3)
+    if name in parallel.SCHEDULES:
+        pipeline = parallel.Pipeline
+        compare = partial(
+            compare, pipeline.start, pipeline.step, partial(pipeline, name), each_part=True
+        )
+    elif name == "tensor parallel":
+        compare = partial(compare, parallel.tensor_parallel, parallel.shared_step, seed=1)
+        compare(partition_activations=True)
+    else:
+        compare = partial(
+            compare, parallel.ddp if name == "ddp" else partial(parallel.fsdp, head=True)
+        )
+    compare(offload=False)
+    compare(offload="auto", first=True)
+    compare(split=True)
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "tensor parallel", "1F1B", "zero bubble"])
+def test_training_on_nccl_is_the_same(name):
+    run_ranks(_on_nccl, 2, name, backend="nccl", seconds=60)
+
+
+def _fsdp_peaks():
+    build = partial(parallel.Language, width=1024, depth=8, words=32000, dropout=0.0)
+    policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    model = parallel.fsdp(parallel.built(build), mp_policy=policy)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def peak():
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(3):
+            model(parallel.tokens(length=2048, rows=8))["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return torch.cuda.max_memory_allocated()
+
+    plain = peak()
+    tightfit.apply(model, plain // 3, optimizer=optimizer)
+    return plain, peak()
+
+
+def test_the_budget_holds_under_fsdp_on_nccl():
+    assert all(peak <= plain // 3 for plain, peak in run_ranks(_fsdp_peaks, 2, backend="nccl"))

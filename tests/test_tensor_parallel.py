@@ -15,7 +15,9 @@ from parallel import (
     bytes_of,
     collectives,
     compare,
+    ddp,
     fsdp,
+    local,
     mesh,
     shared_step,
     tensor_parallel,
@@ -170,6 +172,7 @@ def _manual():
         tightfit.checkpoint(model.blocks)
         return model
 
+    both = mesh(2, 1, names=("data", "tensor"))
     for spread, mark in [
         (tensor_parallel, blocks),
         (tensor_parallel, partial(tightfit.offload, to="disk")),
@@ -178,7 +181,6 @@ def _manual():
         (partial(fsdp, head=True), tightfit.checkpoint),
         (lambda model: fsdp(tensor_parallel(model, both["tensor"]), mesh=both["data"]), blocks),
     ]:
-        both = mesh(2, 1, names=("data", "tensor"))
         expected = train(spread(built()), shared_step, 3, seed=1)
         actual = train(mark(spread(built())), shared_step, 3, seed=1)
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
@@ -188,3 +190,22 @@ def _manual():
 
 def test_manual_blocks():
     run_ranks(_manual, 2)
+
+
+def _verifying():
+    for spread in (ddp, fsdp, tensor_parallel):
+        model = spread(built())
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+        before = [local(weight).clone() for weight in model.parameters()]
+
+        def step(model, optimizer=optimizer):
+            loss = shared_step(model)
+            optimizer.step()
+            return loss
+
+        assert tightfit.verify(model, step).calls_by_mode["planned"]
+        assert all(map(torch.equal, before, map(local, model.parameters())))
+
+
+def test_verify():
+    run_ranks(_verifying, 2)

@@ -1,6 +1,7 @@
 """Chooses what a call starts from: a route's program, its rescaled plan, or better splits."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,8 +39,8 @@ class Adviser:
     growth: float
     covered: bool
     """The route's own sizes bound the call's, so nothing needs rescaling."""
-    in_flight: int
-    """In a pipeline, the most micro-batches that have been live together. Otherwise 0."""
+    in_flight: Sequence[Route]
+    """In a pipeline, those of the most micro-batches that have been live together."""
 
     def better_splits(self) -> SplitChoices | None:
         route = self.route
@@ -58,7 +59,7 @@ class Adviser:
         half_the_room = (usable - base) / 2
         if route.varies and not site.limit.minimal:
             usable -= _VARYING_MARGIN * (usable - base)
-        if self.in_flight > 1 and math.isfinite(usable):
+        if len(self.in_flight) > 1 and math.isfinite(usable):
             situation = self._in_turn(self._situation(True, self._scale()), usable)
             if advice := self._attempt(situation, usable, follows):
                 return advice
@@ -76,11 +77,14 @@ class Adviser:
 
     def _in_turn(self, now: Situation, usable: float) -> Situation:
         """A pipeline's oldest call goes back first, beside all later ones. So all hold alike."""
-        held = self.site.held_bytes()
-        backward = now.backward_base_bytes - held
-        working = self.route.least_backward.nbytes * max(1.0, self.growth)
-        each = max(0, int(usable - backward - working) // self.in_flight)
-        others = max(held, (self.in_flight - 1) * each)
+        held, count = self.site.held_bytes(), len(self.in_flight)
+        # The stages on one rank have to agree on what is left for each.
+        routes = {self.route, *self.in_flight}
+        more = max(max(route.extras) for route in routes) - max(self.route.extras)
+        backward = now.backward_base_bytes - held + more
+        working = max(route.least_backward.nbytes for route in routes) * max(1.0, self.growth)
+        each = max(0, int(usable - backward - working) // count)
+        others = max(held, (count - 1) * each)
         share = each / max(1.0, usable - backward - others)
         forward = max(now.forward_base_bytes - held, backward) + others
         return Situation(forward, backward + others, True, math.floor(100 * share) / 100)

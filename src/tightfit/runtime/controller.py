@@ -138,7 +138,7 @@ class Controller:
         advice = trial = None
         if start := covering or atlas.nearest(arguments, routes):
             growth = arguments.ratios_over(start.arguments)[1]
-            in_flight = site.pool.most_calls if weights.parallelism.stage else 0
+            in_flight = site.pool.crowd() if weights.parallelism.stage else []
             adviser = Adviser(site, footprint, share, start, growth, bool(covering), in_flight)
             with site.tally.planning():
                 trial = adviser.better_splits()

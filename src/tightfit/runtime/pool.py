@@ -80,13 +80,12 @@ class Pool:
         if not self._waiting:
             self._steps.append([])
             self.ledger.audit()
-        later = self.most_calls - 1
+        later = len(self.crowd()) - 1
         return 1.0 if len(self._waiting) >= later else 1 / 2 / min(later, _MOST_SHARES)
 
-    @property
-    def most_calls(self) -> int:
-        """The most that have been live together in a recent step."""
-        return max(map(len, self._steps))
+    def crowd(self) -> list[Route]:
+        """Those of the most calls that have been live together in a recent step."""
+        return [route for route, _ in max(reversed(self._steps), key=len)]
 
     def crowd_bytes(self) -> float:
         """What plain training would have held for all the live calls of a recent step."""

@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._torch_distributed import is_running, local_of
 from ..errors import VerificationError
 from ..manual.blocks import marks_suspended
 from ..record.tensors import leaves
@@ -72,7 +73,9 @@ def verified(
                 )
             tolerance = _tolerance(controller.site.split_epsilon)
             if difference := first_difference(ours, plain, tolerance):
-                if unsteady := first_difference(run(None), plain, tolerance):
+                # The other ranks may have found no difference, and would not join another run.
+                unsteady = not is_running() and first_difference(run(None), plain, tolerance)
+                if unsteady:
                     raise VerificationError(
                         f"Two plain runs of the step disagree: {unsteady}. Give it the same batch "
                         "each time, keep no state outside modules and optimizers, and on CUDA call "
@@ -101,7 +104,9 @@ def _observe(model: nn.Module, step: Callable[[Any], Any], snapshot: Snapshot) -
         for name, weight in model.named_parameters():
             key = f"the gradient of {name}"
             if gradients.get(key) is None:
-                gradients[key] = None if weight.grad is None else on_host(weight.grad.to_dense())
+                gradients[key] = (
+                    None if weight.grad is None else on_host(local_of(weight.grad).to_dense())
+                )
 
     def before_step(optimizer: Optimizer, *_: Any) -> None:
         if threading.get_ident() == thread:
@@ -134,6 +139,8 @@ def _observe(model: nn.Module, step: Callable[[Any], Any], snapshot: Snapshot) -
         "the loss" if item is loss else f"result {at} of the step": on_host(torch.as_tensor(item))
         for at, item in enumerate(items)
     }
-    buffers = {f"the buffer {name}": on_host(b.to_dense()) for name, b in model.named_buffers()}
+    buffers = {
+        f"the buffer {name}": on_host(local_of(b).to_dense()) for name, b in model.named_buffers()
+    }
     random = {f"the random state of {name}": state for name, state in random_states().items()}
     return Observed(results, gradients, buffers, random)

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._torch_distributed import local_of
+
 _DEPTH = 4
 _CONTAINERS = (dict, list, set, OrderedDict, defaultdict, Counter)
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """A copy that stays out of the device's budget."""
-    return tensor.detach().to("cpu", copy=True)
+    """A copy of this rank's part, which stays out of the device's budget."""
+    return local_of(tensor, wait=True).detach().to("cpu", copy=True)
 
 
 def random_states() -> dict[str, Any]:
@@ -81,6 +83,7 @@ class Snapshot:
 
     def _keep(self, item: object, depth: int) -> None:
         if isinstance(item, Tensor):
+            item = local_of(item, wait=True)
             # Nothing can write to a broadcast tensor.
             writable = item.layout is torch.strided and not item.is_inference()
             pairs = zip(item.shape, item.stride(), strict=True) if writable else ()
