@@ -74,6 +74,7 @@ SPREADS = {
     "ddp finding unused weights": partial(ddp, find_unused_parameters=True),
     "ddp with a static graph": partial(ddp, static_graph=True),
     "fsdp": fsdp,
+    "zeropp": partial(tightfit.zeropp, node_size=1, node_local_weights=True),
     "fsdp of the root alone": lambda model: fully_shard(model, mesh=mesh()),
     "fsdp with a head of its own": partial(fsdp, head=True),
     "fsdp with norm and head": partial(fsdp, head="with norm"),
@@ -116,9 +117,13 @@ def _on_four_ranks():
     compare(hybrid, steps=3)
     compare(hybrid, steps=3, split=True, first=True)
     compare(partial(fsdp, reshard_after_forward=2), steps=3)
+    # Recompute needs backward's rounded weights to be forward's.
+    for local in (False, True):
+        parts = {"quantize_weights": True, "quantize_gradients": True, "node_local_weights": local}
+        compare(partial(tightfit.zeropp, node_size=2, **parts), steps=3)
 
 
-def test_hybrid_sharding_and_resharding_to_a_node():
+def test_hybrid_sharding_and_zeropp():
     run_ranks(_on_four_ranks, 4)
 
 

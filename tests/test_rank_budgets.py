@@ -121,7 +121,7 @@ SCRIPT = """
     import torch, torch.distributed as dist, tightfit
     from tightfit.distributed import alarm
 
-    alarm.POLL_SECONDS, alarm.GRACE_SECONDS = 0.1, 0.5
+    alarm.POLL_SECONDS, alarm.STUCK_SECONDS = 0.1, 0.5
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
 
@@ -173,19 +173,23 @@ def test_that_holds_if_the_rank_is_stuck_in_its_clean_up(tmp_path):
 
 
 def _recovering():
-    alarm.POLL_SECONDS, alarm.GRACE_SECONDS = 0.02, 0.1
+    alarm.POLL_SECONDS, alarm.STUCK_SECONDS = 0.02, 0.3
+
+    def steps():
+        for _ in range(100):
+            time.sleep(0 if dist.get_rank() else 0.005)
+            dist.barrier()
+
     model = tightfit.apply(built(), 1 if dist.get_rank() else "1GiB")
     try:
         language_step(model)
-    except tightfit.BudgetError as error:
-        budget = error.minimum_bytes
-    else:
-        budget = "1GiB"
-    time.sleep(0.4)
-    language_step(tightfit.apply(model, budget))
-    dist.barrier()
-    return budget
+    except tightfit.BudgetError:
+        # It goes on without tightfit, inside the handler and for longer than a stuck rank may.
+        steps()
+        return True
+    steps()
+    return False
 
 
 def test_an_error_that_is_handled_ends_nothing():
-    assert run_ranks(_recovering, 2)[1] < 2**30
+    assert run_ranks(_recovering, 2) == [False, True]

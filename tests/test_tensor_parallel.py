@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import all_reduce
 
 import tightfit
 from parallel import (
@@ -26,6 +27,7 @@ from parallel import (
 )
 from ranks import run_ranks
 from tightfit.distributed import partition
+from tightfit.record.storages import Storages
 
 
 def _same_training(sequence):
@@ -209,3 +211,21 @@ def _verifying():
 
 def test_verify():
     run_ranks(_verifying, 2)
+
+
+def _arming():
+    armed, real = [], Storages.arm
+    Storages.arm = staticmethod(lambda tensor: armed.append(tensor.shape) or real(tensor))
+
+    class Summing(torch.nn.Linear):
+        def forward(self, hidden):
+            total = all_reduce(hidden, "sum", dist.group.WORLD)
+            assert not armed
+            return super().forward(total.wait())
+
+    tightfit.apply(Summing(8, 8), "min")(torch.ones(4, 8))
+    assert armed
+
+
+def test_a_collectives_result_is_left_alone_until_it_has_arrived():
+    run_ranks(_arming, 2)

@@ -41,8 +41,9 @@ def run_example(code):
     return namespace["loss"].item()
 
 
-def test_the_example_in_the_docs_runs():
-    text = (Path(__file__).parents[1] / "docs" / "zeropp.md").read_text()
+@pytest.mark.parametrize("page", ["zeropp.md", "distributed.md"])
+def test_the_example_in_the_docs_runs(page):
+    text = (Path(__file__).parents[1] / "docs" / page).read_text()
     code = re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]
     code = re.sub(r"(?m)^dist\.(init|destroy)_process_group.*$", "", code)
     assert all(0 < loss < 2 for loss in run_ranks(run_example, 2, code))

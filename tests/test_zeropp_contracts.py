@@ -9,8 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from ranks import run_ranks
-from tightfit._torch_distributed import Unit
-from tightfit.communication import _private
+from tightfit._torch_distributed import premultiplier, timeout_of
+from tightfit._torch_fsdp import Unit, before_reduction, is_stock
 
 
 class Watcher:
@@ -37,7 +37,7 @@ class Three(nn.Module):
 def watched(model, **options):
     mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
     [unit] = Unit.within(fully_shard(model, mesh=mesh, reshard_after_forward=True, **options))
-    assert all(map(_private.is_stock, unit.collectives))
+    assert all(map(is_stock, unit.collectives))
     unit.collectives = gather, reduce = [Watcher(unit, inner) for inner in unit.collectives]
     return unit, gather.calls, reduce.calls
 
@@ -50,7 +50,7 @@ def gathers_hold_padded_shards_in_order():
     rows = [[1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 3, 3], [1, 0, 2, 2, 0, 0, 3, 3, 3, 0, 0, 0]]
     assert gathers[0]["input"].tolist() == rows[dist.get_rank()]
     assert gathers[0]["output_tensor"].view(2, -1).tolist() == rows
-    assert _private.reshards_after_backward(unit) and not _private.reshards_to_fewer_ranks(unit)
+    assert unit.reshards_after_backward and not unit.ranks_between_passes
 
 
 def mixed_dtypes_are_gathered_as_bytes_with_no_alignment():
@@ -64,7 +64,7 @@ def mixed_dtypes_are_gathered_as_bytes_with_no_alignment():
 def reductions_hold_only_weights_with_gradients():
     model, heard = Three(), []
     unit, _, reductions = watched(model)
-    undo = _private.before_reduction(unit, heard.append)
+    undo = before_reduction(unit, heard.append)
     model().backward()
     assert heard == [[True, False, True]]
     assert reductions[0]["input"].tolist() == [5, 5, *[7] * 6, 5, 0, 7, 7, 7, 0, 0, 0]
@@ -84,13 +84,13 @@ def the_operator_carries_the_division():
     model.set_gradient_divide_factor(8)
     model().backward()
     assert reductions[0]["op"] == dist.ReduceOp.AVG
-    assert [_private.premultiplier(call["op"]) for call in reductions] == [None, 1 / 8]
+    assert [premultiplier(call["op"]) for call in reductions] == [None, 1 / 8]
 
     model, policy = Three(), MixedPrecisionPolicy(torch.float16)
     unit, _, reductions = watched(model, mp_policy=policy)
     model().backward()
     assert reductions[0]["op"] == dist.ReduceOp.SUM and reductions[0]["input"][0] == 5 / 2
-    assert _private.precision_policy(unit) is policy
+    assert unit.precision_policy is policy
 
 
 def contracts():
@@ -98,7 +98,7 @@ def contracts():
     mixed_dtypes_are_gathered_as_bytes_with_no_alignment()
     reductions_hold_only_weights_with_gradients()
     the_operator_carries_the_division()
-    return _private.timeout_of(dist.group.WORLD, torch.device("cpu"))
+    return timeout_of(dist.group.WORLD, torch.device("cpu"))
 
 
 def test_fsdp2_calls_its_collectives_as_assumed():

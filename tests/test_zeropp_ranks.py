@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ranks import run_ranks
 from tightfit import _torch, zeropp
-from tightfit._torch_distributed import Unit
+from tightfit._torch_fsdp import Unit
 from tightfit.communication import quantize
 
 ALL = {"quantize_weights": True, "quantize_gradients": True, "node_local_weights": True}

@@ -87,6 +87,16 @@ def never_compiled(function: F) -> F:
     return disabled
 
 
+def vary_length(tensor: torch.Tensor, dim: int) -> None:
+    """Compile for any length at once. ``dynamic=True`` would unfix the block's size too."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def compiler_error() -> type[Exception]:
+    """What a missing Triton or C compiler raises."""
+    return torch._dynamo.exc.ShortenTraceback
+
+
 def is_tracing() -> bool:
     """Whether ``torch.fx`` or TorchScript is tracing the running code."""
     return bool(torch.fx._symbolic_trace.is_fx_symbolic_tracing() or _C._is_tracing())

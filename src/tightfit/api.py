@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from . import _torch
-from ._torch_distributed import unwatch
+from ._torch_fsdp import unwatch
 from .distributed.parallelism import unwrapped
 from .manual.rules import Policy, parse_policy
 from .manual.wrapper import clear_marks, set_marks_within

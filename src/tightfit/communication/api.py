@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._torch_distributed import Unit, is_sharded
-from . import _private, network, sharding
+from .._torch_distributed import timeout_of
+from .._torch_fsdp import Unit, is_sharded, is_stock
+from . import network, sharding
 from .agreement import Request, Sharding, agree
 from .collective import Collective
 from .config import Settings, parse_settings
@@ -88,7 +89,7 @@ def _request(model: nn.Module, settings: Settings, mp_policy: object) -> Request
     else:
         sharding.require_shardable(model)
         world: Any = dist.group.WORLD
-        timeout = _private.timeout_of(world, sharding.training_device(model))
+        timeout = timeout_of(world, sharding.training_device(model))
         shapes = _digest(model.parameters())
         groups = {_ranks(world): Sharding(str(dist.get_backend()), timeout, shapes)}
     return Request(settings, repr(mp_policy), network.place(), sharded, groups)
@@ -108,7 +109,7 @@ def _existing_groups(
     groups = {}
     for ranks, members in by_ranks.items():
         group: Any = members[0].process_group
-        timeout = _private.timeout_of(group, members[0].device)
+        timeout = timeout_of(group, members[0].device)
         shapes = _digest(weight.parameter for unit in members for weight in unit.weights)
         groups[ranks] = Sharding(str(dist.get_backend(group)), timeout, shapes)
     return groups
@@ -126,21 +127,21 @@ def _require_root(model: nn.Module) -> None:
 
 
 def _require_usable(unit: Unit, name: str, settings: Settings, mp_policy: object) -> None:
-    if mp_policy is not None and mp_policy != _private.precision_policy(unit):
+    if mp_policy is not None and mp_policy != unit.precision_policy:
         raise ValueError(
             f"{name} is already sharded with another mp_policy. Pass the policy to fully_shard, "
             "and leave it out here."
         )
     wanted = settings.changes_gather, settings.quantize_gradients
     for collective, replaces in zip(unit.collectives, wanted, strict=True):
-        if replaces and not (isinstance(collective, Collective) or _private.is_stock(collective)):
+        if replaces and not (isinstance(collective, Collective) or is_stock(collective)):
             raise ValueError(
                 f"{name} communicates through a {type(collective).__name__}, which zeropp would "
                 "replace. Use one or the other."
             )
     if unit.process_group is None:
         return
-    if settings.changes_gather and _private.reshards_to_fewer_ranks(unit):
+    if settings.changes_gather and unit.ranks_between_passes:
         raise ValueError(
             f"{name} has a number for reshard_after_forward. Make that True, and pass "
             "node_local_weights=True, which does the same job."

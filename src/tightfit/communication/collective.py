@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._torch_distributed import Unit
+from .._torch_fsdp import Unit
 from .layout import Layout
 from .network import Network
 

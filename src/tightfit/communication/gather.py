@@ -14,8 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _torch
-from .._torch_distributed import Unit
-from . import _private
+from .._torch_fsdp import Unit
 from .collective import ROUNDING_BYTES, Collective
 from .layout import Layout, Shard, layout_of
 from .network import Network, undisturbed
@@ -109,7 +108,7 @@ class Gather(Collective):
         if in_backward:
             kept = self._copy.read()
             if self._unit.in_backward:
-                self._copy.after_backward(_private.reshards_after_backward(self._unit))
+                self._copy.after_backward(self._unit.reshards_after_backward)
             if kept is not None:
                 return kept
         else:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _private
+from .. import _torch
 
 BLOCK = 64
 SCALE = torch.bfloat16
@@ -102,10 +102,10 @@ def _run(function: Callable[..., Any], blocks_dim: int, *args: Any) -> Any:
     args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
     for arg in args:
         if isinstance(arg, Tensor):
-            _private.vary_length(arg, blocks_dim)
+            _torch.vary_length(arg, blocks_dim)
     try:
         return _compiled(function)(*args)
-    except _private.compiler_error() as error:
+    except _torch.compiler_error() as error:
         _compiled_on.discard(device_type)
         warnings.warn(
             f"zeropp's quantiser runs uncompiled, and so more slowly: {error!s:.300}", stacklevel=2

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._torch_distributed import Unit
-from . import _private
+from .._torch_distributed import premultiplier
+from .._torch_fsdp import Unit, before_reduction
 from .collective import ROUNDING_BYTES, Collective
 from .layout import Layout, Shard, layout_of
 from .network import Network, undisturbed
@@ -33,7 +33,7 @@ class Reduce(Collective):
         self._present: Sequence[bool] = ()
         self._residuals: list[Tensor] = []
         self._residuals_for: list[bool] = []
-        self._undo.append(_private.before_reduction(unit, self.expect))
+        self._undo.append(before_reduction(unit, self.expect))
 
     def expect(self, present: Sequence[bool]) -> None:
         """Which of the unit's weights the next call's buffer holds."""
@@ -124,7 +124,7 @@ def _factor(op: Any, size: int) -> float:
         return 1 / size
     if op == dist.ReduceOp.SUM:
         return 1.0
-    if (factor := _private.premultiplier(op)) is None:
+    if (factor := premultiplier(op)) is None:
         raise ValueError(f"Quantised gradients can be summed or averaged, but {op} was asked for.")
     return factor
 

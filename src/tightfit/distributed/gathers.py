@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
 from .. import _torch
 from .._torch import Storage
-from .._torch_distributed import Unit, local_of, watch
+from .._torch_distributed import local_of
+from .._torch_fsdp import Unit, watch
 from ..record.recorder import Recorder
 from ..record.tensors import is_plain, tensors_in
 from ..record.windows import Layout, Window
@@ -24,6 +26,10 @@ from .sizes import UnitSizes
 
 class Host(Protocol):
     """The call that is being recorded."""
+
+    @property
+    def count(self) -> Callable[[Storage], None]:
+        """What enters a storage in its ledger. It must not keep the call or the model alive."""
 
     def make_room(self, nbytes: int) -> None:
         """FSDP2 is about to allocate this much."""
@@ -62,6 +68,7 @@ class Gathers:
         """Enter it just outside the recorder, or just inside."""
         self._depth = _torch.dispatch_depth() - (_torch.innermost_mode() is self._recorder)
         for unit, sizes in self.units.items():
+            _counters[unit.modules[0]] = self._host.count
             if unit.in_forward:  # Its hook has run before the call.
                 self._visits[unit] = _Visit(0, -1, lasts=True)
                 self._take_weights(unit)
@@ -150,6 +157,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_counters: WeakKeyDictionary[nn.Module, Callable[[Storage], None]] = WeakKeyDictionary()
 
 
 def _following(unit: Unit) -> Gathers | None:
@@ -177,7 +185,9 @@ class _Watcher:
     def free(self, unit: Unit, run: Callable[[], Any]) -> Any:
         """Logits that the caller still holds have to stay readable."""
         if unit.is_gathered:
-            copy_before_write(_weights_of(unit))
+            for copy in copy_before_write(_weights_of(unit)):
+                if count := _counters.get(unit.modules[0]):
+                    count(copy)
         return run()
 
     def hook_outputs(self, hook: Callable[[], None], run: Callable[[Any], Any], output: Any) -> Any:

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch_distributed as private
 from .._torch import base_of
-from .._torch_distributed import Unit
+from .._torch_fsdp import Unit, is_sharded, outermost_sharded
 from ..record.tensors import bytes_on, leaves
 from ..split import Deferred, pass_leaves
 from .sizes import UnitSizes
@@ -64,7 +64,7 @@ class Parallelism:
         self._ddp, self.stage = self.callers.ddp, self.callers.stage
         if not private.is_running():
             return
-        self.model = private.outermost_sharded(model)
+        self.model = outermost_sharded(model)
         roots = set(_outermost_sharded_in(self.model))
         for unit in Unit.within(self.model):
             self.units[unit] = UnitSizes(unit, outermost=not roots.isdisjoint(unit.modules))
@@ -94,7 +94,7 @@ class Parallelism:
 def _outermost_sharded_in(model: nn.Module) -> Iterator[nn.Module]:
     pending = [model]
     while pending:
-        if private.is_sharded(module := pending.pop()):
+        if is_sharded(module := pending.pop()):
             yield module
         else:
             pending += module.children()

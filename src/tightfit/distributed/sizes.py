@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._torch_distributed import Unit
+from .._torch_fsdp import Unit
 from ..record.tensors import size_of
 from ..record.windows import WindowSizes
 

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 
 from .._torch import Storage
-from .._torch_distributed import Unit, local_of
+from .._torch_distributed import local_of
+from .._torch_fsdp import Unit
 from ..distributed.gathers import Gathers
 from ..distributed.sizes import UnitSizes
 from ..record.marks import Mark
@@ -46,8 +47,12 @@ class _InnerBlocks:
             self._blocks.remove(unit)
             self._recorder.marking.leave()
 
+    @staticmethod
+    def count(storage: Storage) -> None:
+        """With no budget, there is no ledger."""
+
     def make_room(self, nbytes: int) -> None:
-        """With no budget, nothing is counted."""
+        """Nor is there a limit."""
 
     def add_weight(self, storage: Storage, shard: Tensor) -> None:
         """Such a call knows a weight by its class."""

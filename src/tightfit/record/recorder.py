@@ -316,7 +316,9 @@ class Recorder(_torch.DispatchMode):
             if fresh is None or id(fresh) in storages.cells:
                 continue
             if not any(fresh is storage for _, storage in inputs):
-                makes.append(storages.create(tensor, fresh, producer, facts.blank))
+                # Arming a storage that a collective's thread is filling would race with that.
+                blank = facts.blank or facts.asynchronous
+                makes.append(storages.create(tensor, fresh, producer, blank))
                 self.tape.latest[makes[-1]] = fresh
                 results.append(position)
                 op.new_bytes += fresh.nbytes()

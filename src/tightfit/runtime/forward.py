@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._torch import Storage
-from .._torch_distributed import Unit, local_of
+from .._torch_distributed import local_of
+from .._torch_fsdp import Unit
 from ..distributed.gathers import Gathers
 from ..distributed.partition import Partitioning
 from ..graph import SplitChoices
@@ -135,6 +136,10 @@ class ForwardPass:
             yield
 
     # What FSDP2's gathers tell us.
+
+    @property
+    def count(self) -> Callable[[Storage], None]:
+        return self._site.ledger.track
 
     def make_room(self, nbytes: int) -> None:
         self._steering.make_room(nbytes)
