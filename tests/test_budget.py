@@ -319,7 +319,7 @@ def test_container_limits_bound_the_memory_that_there_is(tmp_path, monkeypatch):
     assert limits.host_memory() == (2**30, 3 * 2**28)
     assert limits.resolve_host_limit(None) == 3 * 2**25
     assert limits.resolve_host_limit(2**40) == 3 * 2**26
-    assert site_of(tightfit.apply(Net(), "50%")).limit.budget_bytes == 2**29
+    assert site_of(tightfit.apply(Net(), "50%")).limit.budget_bytes == 2**27
 
 
 KERNEL_CHECK = """

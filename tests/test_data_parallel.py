@@ -7,11 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.nn import functional as differentiable
 from torch.distributed.tensor import Shard
 
 import tightfit
 from parallel import (
+    VOCABULARY,
     Block,
     Language,
     built,
@@ -325,6 +327,46 @@ def _inside_another_root():
 
 def test_the_sharded_root_may_lie_around_the_model():
     run_ranks(_inside_another_root, 2)
+
+
+class Contrastive(nn.Linear):
+    def forward(self, rows):
+        own = super().forward(rows)
+        # This all-gather's backward takes its gradient to be contiguous.
+        return (own @ torch.cat(differentiable.all_gather(own)).T).logsumexp(-1).mean()
+
+
+def _contrastive():
+    def step(model):
+        model(tokens(length=64, rows=512) / 1000).backward()
+
+    model = compare(ddp, step, partial(Contrastive, 64, 64), steps=2, split=True)
+    assert bytes_of(model, "activations split")
+
+
+def test_a_split_loss_on_every_ranks_rows():
+    run_ranks(_contrastive, 2)
+
+
+def _first_fsdp():
+    wrapped = FullyShardedDataParallel(built(), device_id=torch.device("cpu"))
+    for model in (wrapped, wrapped.module):
+        with pytest.raises(TypeError, match="cannot follow FullyShardedDataParallel"):
+            tightfit.apply(model)
+
+
+def test_the_first_fsdp_is_refused():
+    run_ranks(_first_fsdp, 2)
+
+
+def _with_a_sharded_head():
+    model = compare(partial(fsdp, head=True))
+    logits_bytes = 4 * tokens().numel() * VOCABULARY
+    assert bytes_of(model, "activations kept") < 1.5 * logits_bytes
+
+
+def test_a_sharded_heads_logits_are_not_stored_beside_their_softmax():
+    run_ranks(_with_a_sharded_head, 2)
 
 
 def _removing():

@@ -153,6 +153,7 @@ def test_partitioning_over_three_ranks_with_unusual_steps():
 
 
 def _disagreeing():
+    shared_step(tightfit.apply(tensor_parallel(built()), "min", partition_activations=True))
     partition._AGREEMENT_SECONDS = 0.3
     model = tensor_parallel(built())
     tightfit.apply(model, "min", partition_activations=dist.get_rank() == 0)

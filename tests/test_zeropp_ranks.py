@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 from ranks import run_ranks
-from tightfit import _torch, zeropp
+from tightfit import _torch, verify, zeropp
 from tightfit._torch_fsdp import Unit
 from tightfit.communication import quantize
 
@@ -283,6 +283,9 @@ def error_feedback():
             total += reduced(model, gradients)[2] / scale / 16
         errors.append(error(total, mean_gradients()[2]))
     assert errors[1] < errors[0] / 5
+    model = zeropp(nn.Linear(64, 64), node_size=2, quantize_gradients=True, error_feedback=True)
+    rows = torch.randn(8, 64, generator=torch.Generator().manual_seed(dist.get_rank()))
+    assert not verify(model, lambda model: model(rows).square().sum()).tolerance
 
 
 def node_copies():
@@ -568,6 +571,9 @@ def refusals():
     model.temperature = nn.Parameter(torch.ones(()))
     refused(model, "scalar temperature")
     refused(Model().stack, "no forward")
+    optimizer = torch.optim.SGD((model := Model()).parameters())
+    refused(model, "Create the optimizer after zeropp")
+    del optimizer
     refused(nn.LazyLinear(3), "no shape yet")
     refused(nn.Tanh(), "no weights")
     refused(nn.parallel.DistributedDataParallel(Model()), "bare model")

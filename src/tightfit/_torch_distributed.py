@@ -34,6 +34,11 @@ def shared_store() -> Any:
     return store.clone()
 
 
+def hosts_store() -> bool:
+    """Whether the store lives in rank 0, as it does unless torchrun's agent has it."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+
 def store_key(name: str) -> str:
     # A job that torchrun restarts may get the same store.
     return f"tightfit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
@@ -96,6 +101,11 @@ def keeps_local_size(node: Any) -> bool:
 
 
 # DistributedDataParallel and pipelines, which call the model and cannot be seen from it.
+
+
+def is_flattened(model: torch.nn.Module) -> bool:
+    """Whether the first FSDP is inside it or around it. That gives what it wraps a flat weight."""
+    return any("_flat_param" in (*vars(m), *m._parameters) for m in model.modules())
 
 
 def running_ddp() -> DistributedDataParallel | None:

@@ -80,7 +80,10 @@ def apply(
 
 
 def remove(model: Model) -> Model:
-    """Give back the plain model: without its budget, and with no checkpoint or offload within."""
+    """Take away the model's budget, and every checkpoint and offload within it.
+
+    Its sharding stays, and so does what ``zeropp`` has set.
+    """
     if not isinstance(model, torch.jit.ScriptModule):
         _require_module(model)
     if wrapper := BudgetedForward.of(unwrapped(model)):

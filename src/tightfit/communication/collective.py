@@ -1,12 +1,12 @@
 """What the gather and the reduction have in common."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from .._torch_fsdp import Unit
+from ..distributed.sizes import SizedCollective
 from .layout import Layout
 from .network import Network
 
@@ -14,7 +14,7 @@ ROUNDING_BYTES = 16 * 512
 """CUDA's allocator rounds each of a call's small temporaries up to 512 bytes."""
 
 
-class Collective(ABC):
+class Collective(SizedCollective):
     """One unit's custom collective. It has the methods of FSDP2's ``Comm``, but not its import."""
 
     def __init__(self, unit: Unit, network: Network, replaced: object) -> None:
@@ -29,20 +29,6 @@ class Collective(ABC):
         while self._undo:
             self._undo.pop()()
         return self._replaced
-
-    @abstractmethod
-    def working_bytes(self, nbytes: int) -> int:
-        """The most that a call allocates beside FSDP2's buffers, if all ranks' rows take this."""
-
-    @property
-    @abstractmethod
-    def lasting_bytes(self) -> int:
-        """The most that it keeps between calls."""
-
-    @property
-    @abstractmethod
-    def held_bytes(self) -> int:
-        """What it keeps now."""
 
     def _rows(self, buffer: Tensor, layout: Layout) -> Tensor:
         expected = layout.row_bytes * self._network.size

@@ -162,7 +162,8 @@ def _merge(settings: Settings, keys: dict[str, Any]) -> Settings:
     if _GRADIENTS in keys and switch(_GRADIENTS, keys[_GRADIENTS], "quantize_gradients"):
         settings = replace(settings, quantize_gradients=settings.quantize_gradients or 4)
     if _PARTITION in keys:
-        size = _count(_PARTITION, keys[_PARTITION], "or 1 to turn it off")
+        off = type(keys[_PARTITION]) is int and not keys[_PARTITION]  # As DeepSpeed takes it.
+        size = 1 if off else _count(_PARTITION, keys[_PARTITION], "or 1 to turn it off")
         if switch(_PARTITION, size > 1, "node_local_weights"):
             if settings.node_size not in (None, size):
                 raise ValueError(

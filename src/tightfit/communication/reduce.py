@@ -31,8 +31,8 @@ class Reduce(Collective):
         self._bits, self._feedback = bits, feedback
         self._two_hops = network.node.size > 1 and network.rail.size > 1
         self._present: Sequence[bool] = ()
-        self._residuals: list[Tensor] = []
-        self._residuals_for: list[bool] = []
+        self.residuals: dict[tuple[bool, ...], list[Tensor]] = {}
+        """By which weights they are for. Only the latest are kept."""
         self._undo.append(before_reduction(unit, self.expect))
 
     def expect(self, present: Sequence[bool]) -> None:
@@ -88,12 +88,14 @@ class Reduce(Collective):
     def _residuals_of(
         self, layout: Layout, placed: list[bool], device: torch.device
     ) -> list[Tensor | None]:
-        if self._feedback and placed != self._residuals_for:
-            self._residuals_for, self._residuals = placed, []
-            for rows in self._rounded_rows:
-                shape = rows, layout.residual_blocks, BLOCK
-                self._residuals.append(torch.zeros(shape, dtype=torch.int8, device=device))
-        return [*self._residuals, None, None][:2]
+        key = tuple(placed)
+        if self._feedback and key not in self.residuals:
+            self.residuals.clear()
+            self.residuals[key] = [
+                torch.zeros(rows, layout.residual_blocks, BLOCK, dtype=torch.int8, device=device)
+                for rows in self._rounded_rows
+            ]
+        return [*self.residuals.get(key, ()), None, None][:2]
 
     def working_bytes(self, nbytes: int) -> int:
         network, layout = self._network, self._full_layout()
@@ -111,7 +113,7 @@ class Reduce(Collective):
 
     @property
     def held_bytes(self) -> int:
-        return sum(residual.nbytes for residual in self._residuals)
+        return sum(residual.nbytes for kept in self.residuals.values() for residual in kept)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

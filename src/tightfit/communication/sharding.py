@@ -1,5 +1,6 @@
 """Shards a plain model with FSDP2: its repeated blocks, and then the root."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -72,28 +74,41 @@ def _uses(module: nn.Module) -> Counter[int]:
     return Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
 
 
-def require_shardable(model: nn.Module) -> None:
+def require_shardable(model: nn.Module, caller: str) -> None:
     """FSDP2 would find these faults only after it has changed some blocks."""
     from torch.distributed.tensor import DTensor
 
     if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules()):
-        raise ValueError("zeropp takes the place of DistributedDataParallel. Pass the bare model.")
+        raise ValueError(f"{caller} replaces DistributedDataParallel. Pass the bare model.")
     if isinstance(model, _CONTAINERS) and not _has_forward(model):
         raise ValueError(f"A {type(model).__name__} has no forward. Pass the module that you call.")
     if next(model.parameters(), None) is None:
         raise ValueError("The model has no weights to shard. Pass the module that holds them.")
     for name, weight in model.named_parameters():
         if nn.parameter.is_lazy(weight):
-            raise ValueError(f"{name} has no shape yet. Run one forward pass before zeropp.")
+            raise ValueError(f"{name} has no shape yet. Run one forward pass before {caller}.")
         if isinstance(weight, DTensor):
             raise ValueError(
-                f"{name} is already distributed, so the default group cannot shard it. Call "
-                "fully_shard with your data-parallel mesh, and then zeropp."
+                f"{name} is already distributed, so {caller} cannot shard it. Pass a plain model, "
+                "or call fully_shard with your data-parallel mesh and then zeropp."
             )
         if weight.ndim == 0:
             raise ValueError(f"FSDP2 cannot shard the scalar {name}. Give it the shape (1,).")
         if not weight.is_contiguous():
             raise ValueError(f"FSDP2 cannot shard {name}. Make it contiguous first.")
+    # Collecting is slow, and needed only to rule out an optimizer that has been dropped.
+    if _has_optimizer(model) and gc.collect() >= 0 and _has_optimizer(model):
+        raise ValueError(
+            f"An optimizer already has the model's weights, which {caller} replaces, so it would "
+            f"train nothing. Create the optimizer after {caller}."
+        )
+
+
+def _has_optimizer(model: nn.Module) -> bool:
+    weights = set(model.parameters())
+    optimizers = (item for item in gc.get_objects() if issubclass(type(item), Optimizer))
+    groups = (group for item in optimizers for group in vars(item).get("param_groups", ()))
+    return any(not weights.isdisjoint(group["params"]) for group in groups)
 
 
 def training_device(model: nn.Module) -> torch.device:

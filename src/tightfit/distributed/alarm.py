@@ -17,7 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._torch_distributed import is_running, shared_store, store_key
+from .._torch_distributed import hosts_store, is_running, shared_store, store_key
 from ..errors import BudgetError
 
 POLL_SECONDS = 1.0
@@ -49,6 +49,8 @@ class _Alarm:
                 elif handling:
                     continue
                 self._waiting = None, 0.0
+                if self._store.check([store_key("closing")]):
+                    return
                 if self._tell():
                     os._exit(1)  # The main thread is in a collective, where nothing can reach it.
 
@@ -62,6 +64,10 @@ class _Alarm:
                 self._post(error)
             elif hasattr(sys, "last_value"):
                 self._tell()
+            elif not self._rank and is_running() and hosts_store():
+                # A rank that asks a store which has gone prints a stack trace.
+                self._store.set(store_key("closing"), "")
+                time.sleep(1.5 * POLL_SECONDS)
 
     def _is_stuck(self, frame: FrameType) -> bool:
         """If every rank is handling such an error, they are still in step."""

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +64,11 @@ class Parallelism:
         self._ddp, self.stage = self.callers.ddp, self.callers.stage
         if not private.is_running():
             return
+        if private.is_flattened(model):
+            raise TypeError(
+                "tightfit cannot follow FullyShardedDataParallel. Shard the model with "
+                "torch.distributed.fsdp.fully_shard (fsdp_version 2 in Accelerate and Trainer)."
+            )
         self.model = outermost_sharded(model)
         roots = set(_outermost_sharded_in(self.model))
         for unit in Unit.within(self.model):
@@ -73,10 +78,13 @@ class Parallelism:
         )
         self.ddps = [*inner] if self._ddp is None else [self._ddp, *inner]
 
-    def parameters(self) -> list[Tensor]:
+    def parameters(self, part: nn.Module) -> list[Tensor]:
         """Those that an optimizer has, whatever FSDP2 has put in their place for now."""
-        shards = {id(other): shard for unit in self.units for other, shard in unit.stand_ins()}
-        return [shards.get(id(parameter), parameter) for parameter in self.model.parameters()]
+        return [self._shards.get(id(parameter), parameter) for parameter in part.parameters()]
+
+    @cached_property
+    def _shards(self) -> dict[int, Tensor]:
+        return {id(other): shard for unit in self.units for other, shard in unit.stand_ins()}
 
     def gradients_in_buckets(self) -> set[int]:
         """The ``id`` of each weight whose gradient is a view of a bucket, and so always exists."""

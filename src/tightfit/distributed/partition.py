@@ -51,31 +51,34 @@ class Agreement:
 
     def blocks(self, parallelism: Parallelism, wanted: bool) -> dict[nn.Module, dist.ProcessGroup]:
         """Those to partition in this call."""
-        if not is_running() or (self._checked and not wanted):
+        if not (wanted and is_running()):
             return {}
         blocks = _parallel_blocks(parallelism)
         if not self._checked:
-            for ranks in {tuple(dist.get_process_group_ranks(g)) for g in blocks.values()}:
-                _require_agreement(ranks, wanted)
-            if wanted and not blocks:
+            for ranks in sorted({tuple(dist.get_process_group_ranks(g)) for g in blocks.values()}):
+                _require_agreement(ranks)
+            if not blocks:
                 warnings.warn(
                     "partition_activations=True does nothing, since no block of this model has "
                     "tensor-parallel weights. Call parallelize_module before the first step.",
                     stacklevel=1,
                 )
             self._checked = True
-        return blocks if wanted else {}
+        return blocks
 
 
-def _require_agreement(ranks: Sequence[int], wanted: bool) -> None:
-    """Through the store, and only a rank that would add collectives waits for an answer."""
+def _require_agreement(ranks: Sequence[int]) -> None:
+    """Each rank counts in the store how often it has asked, and waits for the others to match."""
     store, own = shared_store(), dist.get_rank()
-    store.set(store_key(f"partition/{own}"), str(wanted))
-    deadline = time.monotonic() + _AGREEMENT_SECONDS
-    for rank in ranks if wanted else ():
-        # A rank that says False may yet be about to call apply again.
-        while store.get(store_key(f"partition/{rank}")) != b"True":
+
+    def asked(rank: int, more: int = 0) -> int:
+        return int(store.add(store_key(f"partition/{ranks}/{rank}"), more))
+
+    count, deadline = asked(own, 1), time.monotonic() + _AGREEMENT_SECONDS
+    for rank in ranks:
+        while asked(rank) < count:
             if time.monotonic() > deadline:
+                asked(own, -1)
                 raise ValueError(
                     f"Rank {own} has partition_activations=True, but rank {rank} of its "
                     "tensor-parallel group has not. Pass the same on every rank."
@@ -86,10 +89,9 @@ def _require_agreement(ranks: Sequence[int], wanted: bool) -> None:
 def _parallel_blocks(parallelism: Parallelism) -> dict[nn.Module, dist.ProcessGroup]:
     """The outermost items of lists that have tensor-parallel weights, or else the model's parts."""
     sharded = {id(w.parameter): u.process_group for u in parallelism.units for w in u.weights}
-    shards = {id(other): shard for unit in parallelism.units for other, shard in unit.stand_ins()}
 
     def group_of(module: nn.Module) -> dist.ProcessGroup | None:
-        weights: list[Any] = [shards.get(id(p), p) for p in module.parameters()]
+        weights: list[Any] = parallelism.parameters(module)
         for weight in filter(is_dtensor, weights):
             group: dist.ProcessGroup = weight.device_mesh.get_group(weight.device_mesh.ndim - 1)
             if group.size() > 1 and group is not sharded.get(id(weight)):

@@ -1,7 +1,7 @@
 """What an FSDP2 unit allocates, worked out from its weights and its collectives."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import torch.distributed as dist
 
@@ -10,11 +10,30 @@ from ..record.tensors import size_of
 from ..record.windows import WindowSizes
 
 
+class SizedCollective(ABC):
+    """A custom collective that says what it needs, as those of zeropp do."""
+
+    @abstractmethod
+    def working_bytes(self, nbytes: int) -> int:
+        """The most that a call allocates beside FSDP2's buffers, if all ranks' rows take this."""
+
+    @property
+    @abstractmethod
+    def lasting_bytes(self) -> int:
+        """The most that it keeps between calls."""
+
+    @property
+    @abstractmethod
+    def held_bytes(self) -> int:
+        """What it keeps now."""
+
+
 class UnitSizes:
     def __init__(self, unit: Unit, outermost: bool) -> None:
         self.unit, group, weights = unit, unit.process_group, unit.weights
         self._ranks = ranks = group.size() if group else 1
         self.outermost, self._collectives = outermost, unit.collectives
+        self._sized = [c for c in self._collectives if isinstance(c, SizedCollective)]
         self._gloo = group is not None and (
             unit.device.type == "cpu" or dist.get_backend(group) == "gloo"
         )
@@ -55,7 +74,7 @@ class UnitSizes:
     def lasting_bytes(self) -> int:
         """What it holds beside its shards through forward and backward, as its settings stand."""
         unit = self.unit
-        nbytes = sum(getattr(collective, "lasting_bytes", 0) for collective in self._collectives)
+        nbytes = sum(collective.lasting_bytes for collective in self._sized)
         if self.resident or not unit.reshards_after_backward:
             nbytes += self.whole_bytes
         if ranks := unit.ranks_between_passes:
@@ -69,14 +88,14 @@ class UnitSizes:
     @property
     def resting_bytes(self) -> int:
         """What it holds while the optimizer steps."""
-        held = sum(getattr(collective, "lasting_bytes", 0) for collective in self._collectives)
+        held = sum(collective.lasting_bytes for collective in self._sized)
         return held + (0 if self.unit.reshards_after_backward else self.whole_bytes)
 
     @property
     def present_bytes(self) -> int:
         """What it holds beside its shards right now."""
         unit = self.unit
-        nbytes = sum(getattr(collective, "held_bytes", 0) for collective in self._collectives)
+        nbytes = sum(collective.held_bytes for collective in self._sized)
         nbytes += unit.is_gathered * self.whole_bytes + unit.is_prefetched * self.buffer_bytes
         return nbytes + sum(map(size_of, unit.whole_gradients()))
 
@@ -104,10 +123,10 @@ class UnitSizes:
             buffers=self.unit.reduction_buffers,
         )
 
-    def _working_bytes(self, collective: Any, nbytes: int) -> int:
+    def _working_bytes(self, collective: object, nbytes: int) -> int:
         if self._ranks == 1:
             return 0
-        if hasattr(collective, "working_bytes"):  # Those of zeropp say what they need.
-            return int(collective.working_bytes(nbytes))
+        if isinstance(collective, SizedCollective):
+            return collective.working_bytes(nbytes)
         # gloo gathers into a buffer of its own, and reduces a copy of the whole input.
         return nbytes if self._gloo else 0

@@ -80,6 +80,8 @@ class Facts:
     heavy: bool = False
     linear: bool = False
     """The matmul of a linear layer."""
+    saves_result: bool = False
+    """It may be given logits, and its backward reads only its result, which is as large."""
     blank: bool = False
     """Its result is uninitialised memory."""
     full_overwrite: bool = False
@@ -123,6 +125,7 @@ def facts_of(func: _torch.Operator) -> Facts:
         random=torch.Tag.nondeterministic_seeded in func.tags,
         heavy=name in _HEAVY,
         linear=name in LINEAR,
+        saves_result=name in ("_softmax", "_log_softmax"),
         blank=name in _BLANK,
         full_overwrite=name in _FULL_OVERWRITES,
         batch_norm=name in _BATCH_NORMS,

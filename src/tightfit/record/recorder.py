@@ -252,6 +252,9 @@ class Recorder(_torch.DispatchMode):
                 return False
         if self.unreadable and any(id(storage) in self.unreadable for _, storage in inputs):
             return False
+        # Its input would have to stay as a root, beside a result that saves nothing by waiting.
+        if facts.saves_result and self.storages.is_confined(inputs[0][1]):
+            return False
         if facts.writes and not facts.batch_norm and not self._owns(args[0]):
             return False
         if facts.heavy or facts.batch_norm:

@@ -235,6 +235,10 @@ class Storages:
             cell.in_flight = cell.exposed = False
             self.written(cell, as_bytes(storage), storage, None)
 
+    def is_confined(self, storage: Storage | None) -> bool:
+        cell = self.cells.get(id(storage))
+        return cell is not None and self._tape.values[cell.value].confined
+
     def values_of(self, weights: Iterable[Storage]) -> set[int]:
         """Those that stand for these weights, as far as they have been read."""
         return {self._in_place[key] for key in map(id, weights) if key in self._in_place}

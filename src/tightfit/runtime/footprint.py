@@ -51,7 +51,7 @@ class Weights:
     def __init__(self, model: nn.Module, callers: Callers | None = None) -> None:
         """``callers`` are by default those that are running the model now."""
         self.parallelism = Parallelism(model, callers)
-        self.parameters = self.parallelism.parameters()
+        self.parameters = self.parallelism.parameters(self.parallelism.model)
         self.buffers = list(self.parallelism.model.buffers())
         self._others: Sequence[Weights] = ()
         # FSDP2 may keep its shards on the CPU.

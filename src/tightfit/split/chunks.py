@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .product import UNREAD, Factor, product, times
+from .product import UNREAD, Factor, is_column_major, product, times
 from .region import OWN_ROWS, Apply, Region, Slot, Take, Whole, wide_dtype
 from .rows import RowReader, Rows, coordinates
 from .whole import gradients_of
@@ -179,6 +179,9 @@ class Pass:
                 self._sums[number] = (
                     factor.gradient if earlier is None else earlier + factor.gradient
                 )
+        for number, total in self._sums.items():
+            if is_column_major(self._inputs[number]):
+                self._sums[number] = total.T.contiguous().T
         return [self._sums.get(number) for number in range(len(self._inputs))]
 
     def _apply(self, number: int, step: Apply, slots: dict[int, Tensor]) -> Tensor:

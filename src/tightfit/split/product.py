@@ -44,11 +44,20 @@ class Factor:
     def add_gradient(self, left: Tensor, right: Tensor) -> None:
         wide = wide_dtype(self.weight.dtype)
         if self.gradient is None:
-            self.gradient = torch.mm(left, right).to(wide)
+            turned = is_column_major(self.weight)
+            self.gradient = ((right.T @ left.T).T if turned else left @ right).to(wide)
         elif left.dtype == wide:
             self.gradient.addmm_(left, right)
         else:
             self.gradient.add_(torch.mm(left, right))
+
+
+def is_column_major(tensor: Tensor) -> bool:
+    """Autograd's matmul gives such a factor a gradient of the same layout.
+
+    Some backward functions count on that, as that of torch's differentiable all-gather does.
+    """
+    return tensor.ndim == 2 and tensor.stride() == (1, len(tensor))
 
 
 def times(

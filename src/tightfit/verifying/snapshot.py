@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._torch_distributed import local_of
+from .._torch_fsdp import Unit
+from ..communication.reduce import Reduce
 
 _DEPTH = 4
 _CONTAINERS = (dict, list, set, OrderedDict, defaultdict, Counter)
@@ -50,6 +52,9 @@ class Snapshot:
         for module in set(model.modules()) - self._modules:
             self._modules.add(module)
             self._keep(vars(module), _DEPTH)
+        for unit in Unit.within(model):
+            if isinstance(reduce := unit.collectives[1], Reduce):
+                self._keep(reduce.residuals, _DEPTH)
         self.add_leaves(model.parameters())
 
     def add_leaves(self, tensors: Iterable[Tensor]) -> None:
