@@ -157,11 +157,12 @@ class Partitioning:
         slices = _Slices(group, holder.allocated)
         # The rest could only rebuild the block's outputs, which go on as roots.
         shrunk: dict[int, Storage | None] = {value: None for value in roots if value not in needed}
+        empty = {value: torch.UntypedStorage(0, device=self._device) for value in roots}
         for (value, whole), same in zip(wholes.items(), equal, strict=True):
             if same:
-                shrunk[value] = slices.add(whole)
+                shrunk[value] = slices.add(whole, empty[value])
         for value, part in shrunk.items():
-            holder.shrink(value, wholes.get(value, torch.UntypedStorage(0)), part)
+            holder.shrink(value, empty[value], part)
         tape.confine(self._first_op, set(shrunk))
         return slices
 
@@ -190,19 +191,19 @@ def _equal_everywhere(
 
 
 class _Slices:
-    """One block's. A whole storage is emptied and filled in place, so its holders need not know."""
+    """One block's. The call holds an empty storage for each whole one, which is filled in place."""
 
     def __init__(self, group: dist.ProcessGroup, count: Callable[[Storage], None]) -> None:
         self.whole_bytes = self.working_bytes = 0
         self._group, self._count = group, count
         self._pairs: list[tuple[Storage, Tensor]] = []
 
-    def add(self, whole: Storage) -> Storage:
+    def add(self, whole: Storage, emptied: Storage) -> Storage:
         size = -(-whole.nbytes() // self._group.size())
         own = as_bytes(whole)[self._group.rank() * size :][:size]
         part = own.new_zeros(size)
         part[: len(own)] = own
-        self._pairs.append((whole, part))
+        self._pairs.append((emptied, part))
         self.whole_bytes += size * self._group.size()
         self.working_bytes = max(self.working_bytes, size * self._group.size())
         return part.untyped_storage()

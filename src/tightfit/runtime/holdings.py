@@ -136,8 +136,6 @@ class Holdings:
     def shrink(self, value: int, emptied: Storage, part: Storage | None) -> None:
         """Only ``part`` of the root is on the device, until ``emptied`` is filled again."""
         self.discard(value)
-        self.ledger.forget(emptied)
-        emptied.resize_(0)
         contents = self.tape.values[value]
         contents.whole, contents.nbytes = (contents.nbytes, len(self.tape.ops)), 0
         if part is not None:
