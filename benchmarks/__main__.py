@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from tightfit import BudgetError
 
-from . import graphs, manual, runs, sharded, trials, zeropp
+from . import graphs, layouts, manual, runs, sharded, trials, zeropp
 from . import workflows as scripts
 from .peers import HAND_TUNED, PEERS
 from .workloads import WORKLOADS
@@ -267,12 +267,41 @@ def quantizer(options):
         row(operation, *(f"{figure:.2f}" for figure in figures))
 
 
+def parallelize(options):
+    """Two ranks: the fastest layout made by hand that fits, and both kinds of search."""
+
+    def cell(result):
+        if result is None:
+            return "does not fit"
+        (way, share), peak, seconds, predicted, layout = result
+        if predicted is None:
+            return f"{way}, {share:.0%} checkpointed: {peak / MIB:.0f}, {seconds:.2f} s"
+        return f"{layout}: {peak / MIB:.0f}, {seconds:.2f} s ({predicted / seconds - 1:+.0%})"
+
+    header(
+        "model", "budget MiB", "by hand: MiB, time", "tightfit (error of prediction)", "two stages"
+    )
+    for name in options.models:
+        for budget, results in layouts.beside_peers(name, options.rounds, options.megabits):
+            row(name, f"{budget / MIB:.0f}", *map(cell, results))
+
+
+def clusters(options):
+    """Plans for described clusters. Only the time to plan is measured."""
+    header("model", "GPUs", "rows", "planning", "mesh", "simulated step", "peak GiB", "may gain")
+    for size, share in (("8B", 1), ("8B", 4), ("70B", 1), ("70B", 0.25)):
+        seconds, layout = isolated(layouts.large_plan, size, share)
+        step, gain = layout.step_seconds, 1 - layout.least_seconds / layout.step_seconds
+        cells = f"{seconds:.1f} s", layout.mesh, f"{step:.2f} s", f"{layout.peak_bytes / 2**30:.1f}"
+        row(size, layout.ranks, round(layout.ranks * share), *cells, f"{gain:.1%}")
+
+
 def main():
     steps, whole_runs = (
         (compare, smallest, longest, sweep, planning, checkpoint, offload, fx),
         (lengths, experts, soak, workflows),
     )
-    ranks = fsdp, traffic, quality, link, quantizer
+    ranks = fsdp, traffic, quality, link, quantizer, parallelize, clusters
     tables = {table.__name__: table for table in (*steps, *whole_runs, *ranks)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("table", choices=tables)
@@ -287,6 +316,8 @@ def main():
     parser.add_argument("--steps", type=int, help="in lengths, experts, soak and quality")
     parser.add_argument("--seeds", type=int, default=3, help="in quality")
     parser.add_argument("--examples", nargs="+", choices=scripts.NAMES, default=scripts.NAMES)
+    parser.add_argument("--models", nargs="+", choices=layouts.MODELS, default=list(layouts.MODELS))
+    parser.add_argument("--megabits", type=int, help="a slow link in parallelize; it needs root")
     options = parser.parse_args()
     tables[options.table](options)
 

@@ -21,8 +21,26 @@ from tightfit.options import parse_budget
 
 
 def test_the_public_names():
-    classes = ["BudgetError", "OffloadError", "Report", "Verification", "VerificationError"]
-    functions = ["apply", "checkpoint", "offload", "remove", "report", "verify", "zeropp"]
+    classes = [
+        "BudgetError",
+        "Cluster",
+        "Layout",
+        "OffloadError",
+        "Report",
+        "Verification",
+        "VerificationError",
+    ]
+    functions = [
+        "apply",
+        "checkpoint",
+        "find_layout",
+        "offload",
+        "parallelize",
+        "remove",
+        "report",
+        "verify",
+        "zeropp",
+    ]
     assert sorted(tightfit.__all__) == sorted([*classes, *functions, "fx", "policies"])
 
 

@@ -395,6 +395,17 @@ def fake_mode() -> Any:
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
 
 
+def fake_like(mode: Any, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """On the CPU, wherever the tensor is. The mode's own conversion would keep the meta device."""
+    with mode:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="cpu")
+
+
+def errors_of_fakes() -> tuple[type[Exception], ...]:
+    """What code that needs real data raises. Torch has no common class for them."""
+    return RuntimeError, TypeError, NotImplementedError
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 

@@ -57,6 +57,13 @@ def timeout_of(group: "dist.ProcessGroup", device: torch.device) -> timedelta | 
     return getattr(options, "_timeout", None)
 
 
+def functional(collective: str, tensor: Tensor, *args: object) -> Tensor:
+    """A collective that returns a new tensor, which a tape can then treat as any other root."""
+    operators: Any = torch.ops._c10d_functional
+    result: Tensor = operators.wait_tensor(getattr(operators, collective)(tensor, *args))
+    return result
+
+
 # DTensor, and the tensor that a functional collective returns before it is over.
 
 
@@ -106,6 +113,13 @@ def keeps_local_size(node: Any) -> bool:
 def is_flattened(model: torch.nn.Module) -> bool:
     """Whether the first FSDP is inside it or around it. That gives what it wraps a flat weight."""
     return any("_flat_param" in (*vars(m), *m._parameters) for m in model.modules())
+
+
+def replicate(model: torch.nn.Module, **options: Any) -> None:
+    """DDP in place. Torch exports only the wrapper, which would change the model's names."""
+    from torch.distributed._composable.replicate import replicate
+
+    replicate(model, **options)
 
 
 def running_ddp() -> DistributedDataParallel | None:

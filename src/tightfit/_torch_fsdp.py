@@ -226,6 +226,17 @@ class Unit:
         state = getattr(self._group.comm_ctx, "all_gather_state", None)
         return int(state.all_gather_result.all_gather_output.nbytes) if state else 0
 
+    def relabel(self, mesh: Any, placements_of: Callable[[Any], tuple[Any, ...]]) -> None:
+        """Put its weights on another mesh that leaves each rank with the same data.
+
+        Clipping gradients needs all weights on one mesh, and FSDP2 takes a unit's from its own.
+        """
+        for weight in self._group.fsdp_params:
+            spec = weight._sharding_spec
+            placements = placements_of(spec.placements)
+            spec = weight._sharding_spec = type(spec)(mesh, placements, spec.tensor_meta)
+            weight.sharded_param._spec = spec
+
     def begin_backward(self) -> None:
         """What the hook on its outputs does. Doing it again before its reduction does nothing."""
         self._state._pre_backward(None)

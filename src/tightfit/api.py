@@ -61,7 +61,7 @@ def apply(
     Raises:
         TypeError, ValueError: An argument is not valid. The model is left untouched.
     """
-    _require_module(model)
+    require_module(model)
     require_optimizer(optimizer)
     options = parse_options(budget, offload, host_limit, split, partition_activations)
     mark, marks = parse_policy(policy, [model], Destination(host_limit=options.host_limit))
@@ -85,7 +85,7 @@ def remove(model: Model) -> Model:
     Its sharding stays, and so does what ``zeropp`` has set.
     """
     if not isinstance(model, torch.jit.ScriptModule):
-        _require_module(model)
+        require_module(model)
     if wrapper := BudgetedForward.of(unwrapped(model)):
         wrapper.uninstall()
     unwatch(model)
@@ -96,7 +96,7 @@ def remove(model: Model) -> Model:
 
 def report(model: nn.Module) -> Report:
     """Describe the plan that the model's latest training step ran."""
-    _require_module(model)
+    require_module(model)
     wrapper = next(iter(BudgetedForward.within(model)), None)
     if wrapper is None or wrapper.controller is None:
         raise ValueError("This model has no budget. Call tightfit.apply(model, budget) first.")
@@ -122,7 +122,7 @@ def verify(
     Raises:
         VerificationError: The runs differ. The message names the first difference.
     """
-    _require_module(model)
+    require_module(model)
     if not callable(step):
         raise TypeError(
             f"step must be a function, not {type(step).__name__}. "
@@ -146,7 +146,7 @@ def verify(
             wrapper.uninstall()
 
 
-def _require_module(model: object) -> None:
+def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"Expected a torch.nn.Module, not {type(model).__name__}. "

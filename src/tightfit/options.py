@@ -42,7 +42,7 @@ class Options:
 def parse_options(
     budget: object, offload: object, host_limit: object, split: object, partition: object = False
 ) -> Options:
-    split, partition = _flag("split", split), _flag("partition_activations", partition)
+    split, partition = parse_flag("split", split), parse_flag("partition_activations", partition)
     disk = None
     if offload is True:
         disk = spill_folder(None)
@@ -56,9 +56,9 @@ def parse_options(
     return Options(parse_budget(budget), offload is not False, disk, limit, split, None, partition)
 
 
-def _flag(name: str, value: object) -> bool:
+def parse_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise TypeError(f"{name}={value!r} is not valid. Pass True or False.")
+        raise TypeError(f"{name}={value!r:.60} is not valid. Pass True or False.")
     return value
 
 

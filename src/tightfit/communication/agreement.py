@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
+from .._torch_distributed import is_running
 from .config import Settings
 from .topology import Ranks
+
+T = TypeVar("T")
 
 
 class Sharding(NamedTuple):
@@ -29,18 +32,32 @@ class Request:
     groups: dict[Ranks, Sharding]
 
 
-def agree(prepare: Callable[[], Request]) -> list[Request]:
-    """Every rank's request. If ``prepare`` raises on any rank, this raises on all."""
-    requests: list[Any] = [None] * dist.get_world_size()
+def from_every_rank(prepare: Callable[[], T], caller: str) -> list[T]:
+    """What ``prepare`` returns on each rank. If it raises on any, this raises on all."""
+    answers: list[Any] = [None] * dist.get_world_size()
     try:
         mine = prepare()
     except Exception as error:
-        dist.all_gather_object(requests, str(error))
+        dist.all_gather_object(answers, (None, str(error)))
         raise
-    dist.all_gather_object(requests, mine)
-    for rank, request in enumerate(requests):
-        if isinstance(request, str):
-            raise ValueError(f"zeropp was refused on rank {rank}: {request}")
+    dist.all_gather_object(answers, (mine, None))
+    for rank, (_, failure) in enumerate(answers):
+        if failure is not None:
+            raise ValueError(f"{caller} was refused on rank {rank}: {failure}")
+    return [answer for answer, _ in answers]
+
+
+def require_group(caller: str) -> None:
+    if not is_running():
+        raise RuntimeError(
+            f"{caller} needs a process group. Launch with torchrun, and call "
+            "torch.distributed.init_process_group() first."
+        )
+
+
+def agree(prepare: Callable[[], Request]) -> list[Request]:
+    """Every rank's request, if they are alike."""
+    requests = from_every_rank(prepare, "zeropp")
     first = _options(requests[0])
     for rank, request in enumerate(requests):
         for name, value in _options(request).items():

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed as dist
@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from .._torch_distributed import timeout_of
 from .._torch_fsdp import Unit, is_sharded, is_stock
 from . import network, sharding
-from .agreement import Request, Sharding, agree
+from .agreement import Request, Sharding, agree, require_group
 from .collective import Collective
-from .config import Settings, parse_settings
+from .config import Settings, parse_settings, require_policy
 from .gather import Gather
 from .reduce import Reduce
 from .topology import Grid, Ranks, grid_of, node_numbers
@@ -58,11 +58,7 @@ def zeropp(
         flags = quantize_weights, quantize_gradients, node_local_weights, error_feedback
         return _request(model, parse_settings(node_size, *flags, config), mp_policy)
 
-    if not (dist.is_available() and dist.is_initialized()):
-        raise RuntimeError(
-            "zeropp needs a process group. Launch with torchrun, and call "
-            "torch.distributed.init_process_group() first."
-        )
+    require_group("zeropp")
     requests = agree(prepare)
     mine = requests[dist.get_rank()]
     settings, grids = mine.settings, {}
@@ -71,18 +67,18 @@ def zeropp(
         _warn_if_idle(model, mine, grids)
     if not mine.sharded:
         sharding.shard(model, mp_policy)
-    _install(model, mine, grids)
+    _install(model, mine, grids, set(model.modules()) if settings.node_local_weights else ())
     return model
 
 
-def _request(model: nn.Module, settings: Settings, mp_policy: object) -> Request:
-    from torch.distributed.fsdp import MixedPrecisionPolicy
+def connect_units(model: nn.Module, settings: Settings, node_local: Container[nn.Module]) -> None:
+    """For a sharded model of which only these modules keep a node-local copy."""
+    requests = agree(lambda: _request(model, settings, None))
+    _install(model, requests[dist.get_rank()], _connect(requests), node_local)
 
-    if not isinstance(mp_policy, MixedPrecisionPolicy | None):
-        raise TypeError(
-            f"mp_policy={mp_policy!r:.60} is not valid. Pass a "
-            "torch.distributed.fsdp.MixedPrecisionPolicy, or leave it out."
-        )
+
+def _request(model: nn.Module, settings: Settings, mp_policy: object) -> Request:
+    require_policy(mp_policy)
     sharded = any(map(is_sharded, model.modules()))
     if sharded:
         groups = _existing_groups(model, settings, mp_policy)
@@ -196,7 +192,9 @@ def _warn_if_idle(model: nn.Module, request: Request, grids: dict[Ranks, Grid]) 
     warnings.warn(message, stacklevel=3)
 
 
-def _install(model: nn.Module, request: Request, grids: dict[Ranks, Grid]) -> None:
+def _install(
+    model: nn.Module, request: Request, grids: dict[Ranks, Grid], node_local: Container[nn.Module]
+) -> None:
     settings, networks = request.settings, {}
     for unit in Unit.within(model):
         gather, reduce = (
@@ -207,8 +205,7 @@ def _install(model: nn.Module, request: Request, grids: dict[Ranks, Grid]) -> No
             if ranks not in networks:
                 backend = request.groups[ranks].backend
                 networks[ranks] = network.Network(grids[ranks], backend, unit.device)
-            if settings.changes_gather:
-                parts = settings.quantize_weights, settings.node_local_weights
+            if any(parts := (settings.quantize_weights, unit.modules[0] in node_local)):
                 gather = Gather(unit, networks[ranks], gather, *parts)
             if bits := settings.quantize_gradients:
                 reduce = Reduce(unit, networks[ranks], reduce, bits, settings.error_feedback)

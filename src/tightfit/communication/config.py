@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..options import parse_flag
+
 _SECTION = "zero_optimization"
 _WEIGHTS, _GRADIENTS = "zero_quantized_weights", "zero_quantized_gradients"
 _PARTITION = "zero_hpz_partition_size"
@@ -42,11 +44,11 @@ def parse_settings(
     config: object,
 ) -> Settings:
     settings = Settings(
-        None if node_size is None else _count("node_size", node_size, "or leave it out"),
-        _flag("quantize_weights", quantize_weights),
-        _bits(quantize_gradients),
-        _flag("node_local_weights", node_local_weights),
-        _flag("error_feedback", error_feedback),
+        None if node_size is None else parse_count("node_size", node_size, "or leave it out"),
+        parse_flag("quantize_weights", quantize_weights),
+        parse_bits(quantize_gradients),
+        parse_flag("node_local_weights", node_local_weights),
+        parse_flag("error_feedback", error_feedback),
     )
     if config is not None:
         settings = _merge(settings, _keys_of(_load(config)))
@@ -63,13 +65,7 @@ def parse_settings(
     return settings
 
 
-def _flag(name: str, flag: object) -> bool:
-    if not isinstance(flag, bool):
-        raise TypeError(f"{name}={flag!r:.60} is not valid. Pass True or False.")
-    return flag
-
-
-def _bits(bits: object) -> int:
+def parse_bits(bits: object) -> int:
     if isinstance(bits, bool):
         return 4 * bits
     if not isinstance(bits, numbers.Integral) or int(bits) not in (4, 8):
@@ -80,13 +76,25 @@ def _bits(bits: object) -> int:
     return int(bits)
 
 
-def _count(name: str, count: object, otherwise: str) -> int:
-    message = f"{name}={count!r:.60} is not valid. Give the ranks in a node as an int, {otherwise}."
+def parse_count(name: str, count: object, otherwise: str, place: str = "a node") -> int:
+    message = (
+        f"{name}={count!r:.60} is not valid. Give the ranks in {place} as an int, {otherwise}."
+    )
     if isinstance(count, bool) or not isinstance(count, numbers.Integral):
         raise TypeError(message)
     if int(count) < 1:
         raise ValueError(message)
     return int(count)
+
+
+def require_policy(mp_policy: object) -> None:
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    if not isinstance(mp_policy, MixedPrecisionPolicy | None):
+        raise TypeError(
+            f"mp_policy={mp_policy!r:.60} is not valid. Pass a "
+            "torch.distributed.fsdp.MixedPrecisionPolicy, or leave it out."
+        )
 
 
 def _load(config: object) -> Mapping[Any, Any]:
@@ -163,7 +171,7 @@ def _merge(settings: Settings, keys: dict[str, Any]) -> Settings:
         settings = replace(settings, quantize_gradients=settings.quantize_gradients or 4)
     if _PARTITION in keys:
         off = type(keys[_PARTITION]) is int and not keys[_PARTITION]  # As DeepSpeed takes it.
-        size = 1 if off else _count(_PARTITION, keys[_PARTITION], "or 1 to turn it off")
+        size = 1 if off else parse_count(_PARTITION, keys[_PARTITION], "or 1 to turn it off")
         if switch(_PARTITION, size > 1, "node_local_weights"):
             if settings.node_size not in (None, size):
                 raise ValueError(

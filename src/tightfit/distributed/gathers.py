@@ -20,6 +20,7 @@ from .._torch_fsdp import Unit, watch
 from ..record.recorder import Recorder
 from ..record.tensors import is_plain, tensors_in
 from ..record.windows import Layout, Window
+from ..sharded import local_part
 from ..split import Bypassed, Deferred, call_in_backward, copy_before_write, realise_all
 from .sizes import UnitSizes
 
@@ -191,7 +192,7 @@ class _Watcher:
         return run()
 
     def hook_outputs(self, hook: Callable[[], None], run: Callable[[Any], Any], output: Any) -> Any:
-        tensors = tensors_in(output)
+        tensors = list(map(local_part, tensors_in(output)))
         if not (ours := [tensor for tensor in tensors if isinstance(tensor, Deferred | Bypassed)]):
             return run(output)
         run([tensor for tensor in tensors if not isinstance(tensor, Deferred | Bypassed)])

@@ -72,11 +72,11 @@ class Planner:
     def _fastest(self, budget_bytes: int) -> Trial | None:
         if self.keep_all.price.peak_bytes <= budget_bytes:
             return self.keep_all
-        fitting = [point for point in self._frontier if point.peak_bytes <= budget_bytes]
+        fitting = [point for point in self.frontier if point.peak_bytes <= budget_bytes]
         if not fitting:
             return None
         best = self.scheduler.trial(fitting[-1].choices)
-        low, high = best.price.peak_bytes, self._frontier[len(fitting)].peak_bytes
+        low, high = best.price.peak_bytes, self.frontier[len(fitting)].peak_bytes
         for _ in range(self._count(5) if self._thorough else 0):
             ceiling = (low + high) // 2
             trial = self._exchanged(self._filled(best, ceiling), ceiling)
@@ -179,7 +179,7 @@ class Planner:
         return points
 
     @cached_property
-    def _frontier(self) -> list[Point]:
+    def frontier(self) -> list[Point]:
         """Plans in order of rising peak and falling seconds. The last one keeps everything."""
         if len(self._descent) == 1:
             return self._descent

@@ -26,6 +26,7 @@ from ..record.storages import Storages
 from ..record.tape import Cell, Save
 from ..record.tensors import differentiable, is_plain, leaves
 from ..record.trace import Trace, ending
+from ..sharded import local_part
 from ..split import Deferred, Splitter
 from .advice import Advice
 from .arguments import Arguments
@@ -208,7 +209,8 @@ class ForwardPass:
     def _read_backward(
         self, output: Any, escaped: list[Cell], saves: list[Save], first_node: int
     ) -> tuple[Backward, list[_torch.Node | None]]:
-        outputs = differentiable(t for t in leaves(output) if not isinstance(t, Deferred))
+        parts = map(local_part, leaves(output))
+        outputs = differentiable(t for t in parts if not isinstance(t, Deferred))
         kept = (cell.tensor() for cell in escaped)
         stashed = differentiable(t for t in kept if not isinstance(t, Deferred))
         pending = self._splitter.pending() if self._splitter else []

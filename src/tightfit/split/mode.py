@@ -63,6 +63,8 @@ class Splitter(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
+        if any(hasattr(kind, "divides_work") for kind in types):
+            return NotImplemented  # It calls the function again on this rank's part.
         if func in _BEGINNINGS:
             self._name_source(args)
             with suppress(UnsupportedError):

@@ -53,7 +53,7 @@ def reachable(item: Any) -> list[Any]:
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    enabled = torch.is_autocast_enabled(device.type)
+    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if enabled else None
 
 

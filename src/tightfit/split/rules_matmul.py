@@ -12,7 +12,7 @@ from .leaves import Leaf
 from .nodes import Call, Node
 from .product import UNREAD, batched_product, product
 
-_WIDENING = 1.5
+WIDENING = 1.5
 
 
 class Factors(NamedTuple):
@@ -61,9 +61,9 @@ def widened_elements(factors: Factors) -> int:
         return 0
     if len(right) == 2:
         columns = right[not factors.transposed]
-        return math.prod(left[:-1]) * columns if columns >= _WIDENING * left[-1] else 0
+        return math.prod(left[:-1]) * columns if columns >= WIDENING * left[-1] else 0
     result = max(math.prod(left[:-2]), math.prod(right[:-2])) * left[-2] * right[-1]
-    return result if result >= _WIDENING * (math.prod(left) + math.prod(right)) else 0
+    return result if result >= WIDENING * (math.prod(left) + math.prod(right)) else 0
 
 
 def _by_weight(call: Call, factors: Factors) -> Node:

@@ -31,12 +31,13 @@ _NUMPY_NAMES = {
     "x2": "other",
 }
 """Torch's built-in functions take these too, and rules know only the usual names."""
-_METADATA = names("""
+SHAPE_QUERIES = names("""
     shape size dim ndim ndimension numel nelement __len__ dtype device layout itemsize nbytes
     element_size is_floating_point is_complex is_signed is_cuda is_cpu is_meta is_mps is_xpu is_xla
     is_nested is_sparse is_sparse_csr is_quantized is_mkldnn is_conj is_neg is_inference get_device
-    requires_grad grad_fn is_leaf grad retains_grad output_nr names has_names __hash__ result_type
+    names has_names __hash__ result_type
 """)
+_METADATA = SHAPE_QUERIES | names("requires_grad grad_fn is_leaf grad retains_grad output_nr")
 _LAYOUT = names("stride is_contiguous")
 _LIKE = names("""
     empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full new_tensor

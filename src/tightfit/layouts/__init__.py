@@ -1,0 +1,1 @@
+"""``parallelize``: the search for a layout over ranks, and putting one on a model."""

@@ -1,0 +1,146 @@
+"""What stands on a model's modules so that its code runs on this rank's parts of the weights."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .. import _torch
+from ..record.state import default_generator
+from ..record.tensors import is_plain, leaves, tensors_in
+from ..standins import ForwardStandIn
+from .cuts import Cut, Placement
+from .group import Group, Move
+from .tensor import Sharded, Weight, local_part, whole
+
+_SAMPLES = 4096
+
+
+class Slot(NamedTuple):
+    """Where a module has a weight."""
+
+    module: nn.Module
+    name: str
+    placement: Placement | None
+
+
+class LocalForward(ForwardStandIn):
+    """While its unit runs, each of the unit's DTensors is hidden behind this rank's part."""
+
+    attribute = "_tightfit_local"
+
+    def __init__(self, model: nn.Module, slots: Sequence[Slot], group: Group, root: bool) -> None:
+        super().__init__(model, None)
+        self._slots, self._group, self._root = slots, group, root
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        slots = [slot for slot in self._slots if slot.name not in vars(slot.module)]
+        parts: dict[int, Tensor] = {}
+        try:
+            for module, name, placement in slots:
+                weight = getattr(module, name)
+                if id(weight) not in parts:
+                    local = weight.to_local()
+                    parts[id(weight)] = (
+                        Weight.placed(local, placement, self._group) if placement else local
+                    )
+                vars(module)[name] = parts[id(weight)]
+            output = self.__wrapped__(*args, **kwargs)
+        finally:
+            for module, name, _ in slots:
+                vars(module).pop(name, None)
+        # Beside a loss, logits stay divided until somebody reads them.
+        return _changed(whole, output) if self._root and not has_loss(output) else output
+
+
+def has_loss(output: object) -> bool:
+    tensors = (local_part(item) for item in leaves(output) if isinstance(item, Tensor))
+    return any(tensor.numel() == 1 and tensor.requires_grad for tensor in tensors)
+
+
+def _changed(change: Callable[[Tensor], Tensor], nested: Any) -> Any:
+    divided = any(isinstance(item, Sharded) for item in leaves(nested))
+    return _torch.map_tensors(change, nested) if divided else nested
+
+
+def _is_view(item: object) -> bool:
+    data = local_part(item)
+    return type(data) is Tensor and data.requires_grad and _torch.base_of(data) is not data
+
+
+class Crossing:
+    """Hooks around FSDP2's own, for the tensors that enter and leave a unit."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._cuts: list[Cut | None] = []
+
+    def before(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        """FSDP2 puts the inputs through a custom Function, so it has to get the local parts."""
+
+        def strip(tensor: Tensor) -> Tensor:
+            self._cuts.append(tensor.cut if isinstance(tensor, Sharded) else None)
+            return local_part(tensor) if self._cuts[-1] else tensor
+
+        self._cuts = []
+        return _changed(strip, (args, kwargs))
+
+    def after(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        def wrap(tensor: Tensor) -> Tensor:
+            return Sharded.of(tensor, cut, self._group) if (cut := next(cuts)) else tensor
+
+        cuts = iter(self._cuts)
+        return _torch.map_tensors(wrap, (args, kwargs)) if any(self._cuts) else None
+
+    def leaving(self, _: nn.Module, __: Any, output: Any) -> Any:
+        """A write to a view would drop the hook with which FSDP2 gathers for backward."""
+
+        def own(tensor: Tensor) -> Tensor:
+            if not _is_view(tensor):
+                return tensor
+            data = self._group.move(local_part(tensor), None, Move.NOTHING, Move.NOTHING)
+            return (
+                Sharded.of(data, tensor.cut, self._group) if isinstance(tensor, Sharded) else data
+            )
+
+        return _torch.map_tensors(own, output) if any(map(_is_view, leaves(output))) else None
+
+
+class Lockstep:
+    """Tensor-parallel ranks need the same inputs and the same dropout, or gradients go wrong."""
+
+    def __init__(self, group: "dist.ProcessGroup", device: torch.device) -> None:
+        self._group, self._device = group, device
+
+    @_torch.never_compiled
+    def __call__(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+        devices = dict.fromkeys([torch.device("cpu"), self._device])
+        generators = [default_generator(device) for device in devices]
+        states = [generator.get_state() for generator in generators]
+        inputs = [t for t in tensors_in((args, sorted(kwargs.items()))) if is_plain(t)]
+        digests = [_digest(inputs, _SAMPLES), _digest(states, sum(map(len, states)))]
+        both = torch.tensor([*digests, *(-digest for digest in digests)], device=self._device)
+        dist.all_reduce(both, dist.ReduceOp.MAX, self._group)
+        highest, lowest = both.view(2, 2).tolist()
+        if highest[0] != -lowest[0]:
+            raise ValueError(
+                "Ranks that compute each layer together were given different batches. Read the "
+                "data by layout.data_rank and layout.data_ranks, or pass layout.slice_of(batch)."
+            )
+        for generator, state in zip(generators, states, strict=True):
+            if highest[1] != -lowest[1]:
+                dist.broadcast(state := state.to(self._device), group=self._group, group_src=0)
+                generator.set_state(state.cpu())
+
+
+def _digest(tensors: Sequence[Tensor], samples: int) -> int:
+    digest = 0
+    for tensor in tensors:
+        flat = tensor.detach().flatten()
+        # An odd step does not fall on one column of every row.
+        picked = flat[:: len(flat) // samples | 1].contiguous().cpu().view(torch.uint8)
+        digest = zlib.crc32(repr(tensor.shape).encode() + picked.numpy().tobytes(), digest)
+    return digest
