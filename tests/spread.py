@@ -143,11 +143,11 @@ def assert_trains_alike(model, plain, batch, layout, steps=3, tolerance=1e-5):
             optimizer.zero_grad()
 
 
-def compare(name, budget="1GiB", sizes=None, tolerance=1e-5, **options):
+def compare(name, budget="1GiB", sizes=None, steps=3, **options):
     model, batch = built(name, **sizes or {})
     plain = copy.deepcopy(model)
     layout = tightfit.parallelize(model, batch, budget, **options)
-    assert_trains_alike(model, plain, batch, layout, tolerance=tolerance)
+    assert_trains_alike(model, plain, batch, layout, steps)
     return layout
 
 

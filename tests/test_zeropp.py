@@ -41,7 +41,7 @@ def run_example(code):
     return namespace["loss"].item()
 
 
-@pytest.mark.parametrize("page", ["zeropp.md", "distributed.md"])
+@pytest.mark.parametrize("page", ["zeropp.md", "distributed.md", "parallelize.md"])
 def test_the_example_in_the_docs_runs(page):
     text = (Path(__file__).parents[1] / "docs" / page).read_text()
     code = re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]

@@ -401,11 +401,6 @@ def fake_like(mode: Any, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tens
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="cpu")
 
 
-def errors_of_fakes() -> tuple[type[Exception], ...]:
-    """What code that needs real data raises. Torch has no common class for them."""
-    return RuntimeError, TypeError, NotImplementedError
-
-
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 

@@ -24,6 +24,7 @@ from ..options import Options, parse_flag, parse_options
 from ..record.tensors import bytes_on
 from ..runtime.limits import Limit, resolve_limit
 from ..runtime.stores import open_stores
+from ..split.nodes import autocast_dtype
 from ..wrapper import BudgetedForward
 from .batches import Example
 from .finding import Wishes, best_layout, schemes_for, traced
@@ -253,7 +254,11 @@ def _searched_together(
             device=device, links=first_links
         )
     else:
-        machine = measured_machine(device, node_size, first_links)
+        floats = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
+        dtype = getattr(request.wishes.mp_policy, "param_dtype", None) or next(
+            floats, torch.float32
+        )
+        machine = measured_machine(device, autocast_dtype(device) or dtype, node_size, first_links)
 
     def search() -> Layout | BudgetError | None:
         finish = _prepared(model, request, limit, machine)
@@ -281,4 +286,4 @@ def _prepared(
         least, most = _TIMED_BYTES
         measure_steps(flow, machine.device, min(max(least, (limit.budget_bytes or 0) // 16), most))
     search = Search(flow, example.rows, machine, costs, wishes.split, wishes.activations)
-    return partial(best_layout, search, schemes, limit, machine, simulated=cluster is not None)
+    return partial(best_layout, search, schemes, limit, simulated=cluster is not None)

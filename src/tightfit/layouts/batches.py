@@ -60,4 +60,6 @@ def slice_of(batch: T, index: int, count: int) -> T:
     # A tokenizer's output is a mapping that torch cannot look into.
     known = dict(batch) if isinstance(batch, Mapping) else batch
     sliced: T = _torch.map_tensors(lambda t: t[own] if t.shape[:1] == (rows,) else t, known)
+    if rows_of(sliced) * count != rows:
+        raise TypeError("The batch cannot be sliced. Put its tensors in dicts, tuples or lists.")
     return sliced

@@ -70,9 +70,7 @@ def traced(model: nn.Module, example: Example, machine: Machine, wishes: Wishes)
     return flow
 
 
-def best_layout(
-    search: Search, schemes: list[Scheme], limit: Limit, machine: Machine, simulated: bool
-) -> Layout:
+def best_layout(search: Search, schemes: list[Scheme], limit: Limit, simulated: bool) -> Layout:
     ops = len(search.structure.flow.tape.ops)
     usable = limit.usable_bytes(ops, measured=False)
     result = Result([], {}) if limit.minimal else search.fastest(schemes, usable)
@@ -90,10 +88,10 @@ def best_layout(
         best = search.price(least.scheme, least.choice, needed if limit.minimal else usable)
         assert best is not None
         result = Result([best], result.bounds)
-    return _layout(search, result, machine, simulated)
+    return _layout(search, result, simulated)
 
 
-def _layout(search: Search, result: Result, machine: Machine, simulated: bool) -> Layout:
+def _layout(search: Search, result: Result, simulated: bool) -> Layout:
     best, flow = result.priced[0], search.structure.flow
     levels: dict[int, Level] = {}
     for units, counts in zip(search.structure.classes, best.levels, strict=True):
@@ -105,7 +103,7 @@ def _layout(search: Search, result: Result, machine: Machine, simulated: bool) -
     sharded = set(levels.values()) != {Level.REPLICATED}
     return Layout(
         mesh=best.scheme.mesh,
-        node_size=machine.node_size,
+        node_size=search.machine.node_size,
         levels={unit.name: levels[number] for number, unit in enumerate(flow.units)},
         layers={name: Layer(own, _kind(own, *made[name])) for name, own in placements.items()},
         quantize_weights=best.scheme.quantize_weights and sharded,

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._torch_distributed import is_dtensor, local_of, replicate
+from .._torch_distributed import replicate
 from .._torch_fsdp import Unit
 from ..communication.api import connect_units
 from ..communication.config import Settings
@@ -16,6 +16,7 @@ from ..sharded import Group
 from ..sharded.local import Crossing, LocalForward, Lockstep, Slot
 from .layout import Layout
 from .levels import Level, Scheme
+from .replicas import EqualiseAtFirstCall, EqualiseWhileTraining
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -71,8 +72,9 @@ class _Installer:
         if self._group.size > 1:
             lockstep = Lockstep(self._ranks, self._device)
             model.register_forward_pre_hook(lockstep, prepend=True, with_kwargs=True)
+            EqualiseWhileTraining(model)
         if unset:
-            _Equaliser(model)
+            EqualiseAtFirstCall(model)
 
     def _from_first_rank(self, tensor: Tensor) -> Tensor:
         if tensor.is_meta:
@@ -143,24 +145,3 @@ class _Installer:
         # Ranks that skip different weights would reduce buffers of different sizes.
         if layout.skips_weights and hasattr(model, "set_reduce_scatter_unused_params"):
             model.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
-
-
-class _Equaliser:
-    """Weights that each rank has drawn for itself become equal wherever they are replicas."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._hook = model.register_forward_pre_hook(self, prepend=True)
-
-    def __call__(self, model: nn.Module, _: object) -> None:
-        weights: list[Any] = list(model.parameters())
-        if any(weight.is_meta for weight in weights):
-            raise RuntimeError(
-                "The model is still on the meta device. Call model.to_empty(device=...), and then "
-                "load or initialise its weights."
-            )
-        self._hook.remove()
-        for weight in filter(is_dtensor, weights):  # DDP does it for plain ones.
-            mesh, data = weight.device_mesh, local_of(weight).detach()
-            for dim, placement in enumerate(weight.placements):
-                if placement.is_replicate() and data.numel():
-                    dist.broadcast(data, group=mesh.get_group(dim), group_src=0)

@@ -84,8 +84,8 @@ class Loads:
                     if not move.shared_as or (tensor, move.shared_as) not in seen:
                         seen.add((tensor, move.shared_as))
                         self._add_move(load, index, move, 1)
-        for key, (index, effect) in firsts.items():
-            self._add_work(load, index, effect, equal[key])
+        for alike, (index, effect) in firsts.items():
+            self._add_work(load, index, effect, equal[alike])
         return load
 
     def _join(self) -> None:

@@ -3,7 +3,10 @@
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,29 +26,33 @@ from .machine import HIDDEN_ON_STREAMS, Machine, Rate, Wire
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], Optimizer]
 
 _RUNS = 3
+_PASSES = 3
 _LONG_SECONDS = 0.03
 """A message that takes this long shows a link's bandwidth."""
 _MOST_MESSAGE_BYTES = {"cpu": 2**23, "cuda": 2**27}
 _MATRIX_SIDE = {"cpu": 768, "cuda": 4096}
 
 
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    def timed() -> float:
-        torch.get_device_module(device).synchronize()
-        began = time.perf_counter()
-        work()
-        torch.get_device_module(device).synchronize()
-        return time.perf_counter() - began
-
+def _once(work: Callable[[], object], device: torch.device) -> float:
+    torch.get_device_module(device).synchronize()
+    began = time.perf_counter()
     work()
-    return statistics.median(timed() for _ in range(_RUNS))
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter() - began
 
 
-def measured_machine(device: torch.device, node_size: int, links: tuple[Link, ...]) -> Machine:
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    work()
+    return statistics.median(_once(work, device) for _ in range(_RUNS))
+
+
+def measured_machine(
+    device: torch.device, dtype: torch.dtype, node_size: int, links: tuple[Link, ...]
+) -> Machine:
     world, side = dist.get_world_size(), _MATRIX_SIDE[device.type]
     nodes = torch.arange(world).view(-1, node_size)
     (node, node_idle), (network, idle) = _wire(nodes, device), _wire(nodes.T, device)
-    matrix = torch.ones(side, side, device=device)
+    matrix = torch.ones(side, side, dtype=dtype, device=device)
     vector = torch.ones(4 * side * side, device=device)
     speeds = Speeds(
         2 * side**3 / _seconds(lambda: matrix @ matrix, device),
@@ -87,21 +94,26 @@ def _wire(groups: Tensor, device: torch.device) -> tuple[Wire, float]:
 
 
 def measure_steps(flow: Flow, device: torch.device, most_bytes: int) -> None:
-    """Replace each kind's estimated seconds by its own, on random data."""
+    """Replace each kind's estimated seconds by its own, on random data.
+
+    The first pass does not count, since it also pays for loading kernels and growing the heap.
+    """
+    samples: defaultdict[Kind, list[tuple[float, float]]] = defaultdict(list)
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
-        for kind in dict.fromkeys(step.kind for step in flow.steps):
-            if kind.forward_seconds and not kind.custom:
-                try:
-                    kind.forward_seconds, kind.backward_seconds = _timed(kind, device, most_bytes)
-                except Exception:  # It needs data with a meaning, so the estimate stands.
-                    continue
+        for kind in list(dict.fromkeys(step.kind for step in flow.steps)) * _PASSES:
+            weights = (operand.nbytes for operand in kind.operands if operand.is_weight)
+            if kind.forward_seconds and not kind.custom and sum(weights) <= 4 * most_bytes:
+                with suppress(Exception):  # It needs data with a meaning, so the estimate stands.
+                    seconds = _timed(kind, device, most_bytes)
+                    samples[kind].append(seconds)
+    for kind, pairs in samples.items():
+        forward, backward = zip(*pairs[1 - _PASSES :], strict=True)
+        kind.forward_seconds, kind.backward_seconds = map(statistics.fmean, (forward, backward))
 
 
 def _timed(kind: Kind, device: torch.device, most_bytes: int) -> tuple[float, float]:
     """A step that is too large to run whole runs on some of its rows."""
     largest = max((*kind.operands, *kind.results), key=lambda o: o.nbytes * (not o.is_weight))
-    if any(operand.is_weight and operand.nbytes > most_bytes for operand in kind.operands):
-        raise MemoryError
     rows = max(largest.shape[:-1], default=1)
     fewer = math.ceil(rows / math.ceil(max(1, largest.nbytes / most_bytes)))
     inputs = [_random(operand, rows, fewer, device) for operand in kind.operands]
@@ -111,12 +123,13 @@ def _timed(kind: Kind, device: torch.device, most_bytes: int) -> tuple[float, fl
         written = set(map(id, written_by(*call)))
         return call.run(lambda tensor: tensor.clone() if id(tensor) in written else tensor)
 
-    forward, backward = _seconds(run, device), 0.0
-    if outputs := differentiable(leaves(run())):
+    outputs = differentiable(leaves(run()))
+    forward, backward = _once(run, device), 0.0
+    if outputs:
         seeds = [torch.ones_like(output) for output in outputs]
         wanted = [tensor for tensor in inputs if tensor.requires_grad]
-        options = {"retain_graph": True, "allow_unused": True}
-        backward = _seconds(lambda: torch.autograd.grad(outputs, wanted, seeds, **options), device)
+        differentiate = partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
+        backward = _once(partial(differentiate, outputs, wanted, seeds), device)
     return forward * rows / fewer, backward * rows / fewer
 
 

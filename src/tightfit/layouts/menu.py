@@ -174,7 +174,8 @@ class Menu:
 
 def chunk_share(step: Step, growth: float) -> float:
     """The part of a split region's tensors that exists at once."""
-    rows = max((math.prod(result.shape[:-1]) for result in step.kind.results), default=1) or 1
+    tensors = (own for own in (*step.kind.operands, *step.kind.results) if not own.is_weight)
+    rows = max((math.prod(tensor.shape[:-1]) for tensor in tensors), default=1) or 1
     return min(1.0, max(1 / _CHUNKS, _LEAST_CHUNK_ROWS / (rows * growth)))
 
 

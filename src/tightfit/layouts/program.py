@@ -59,7 +59,7 @@ class Program:
     ) -> None:
         self._tolerance = tolerance
         self._loads, self._scheme, self._machine = loads, scheme, machine
-        self._linear = Linear()
+        self.linear = Linear()
         menu, self._structure = loads.menu, loads.menu.structure
         options, dims = menu.options, list(menu.dims.values())
         if choice:
@@ -67,7 +67,7 @@ class Program:
         self._regions = [self._one_of(own) for own in options]
         for region, picks in zip(self._structure.regions, self._regions, strict=True):
             if region.crosses and scheme.uses_fsdp:
-                self._linear.equal(total(x for option, x in picks.items() if option.split), 0)
+                self.linear.equal(total(x for option, x in picks.items() if option.split), 0)
         self._dims = dict(zip(menu.dims, map(self._one_of, dims), strict=True))
         self._chosen: list[tuple[Sum, Load]] = []
         self._factors: list[list[tuple[Sum, Load]]] = []
@@ -77,15 +77,15 @@ class Program:
         weight_bytes = max(1, sum(math.prod(w.shape) * w.itemsize for w in flow.weights))
         self._unit_bytes = weight_bytes / (scheme.mesh.shard * scheme.mesh.tensor)
         self._unit_seconds = sum(max(load.seconds for _, load in f) for f in self._factors) or 1.0
-        self._peak = self._linear.amount(self._unit_bytes)
+        self._peak = self.linear.amount(self._unit_bytes)
         self._compute = total(x * load.seconds for x, load in self._chosen)
         self._extra = total([])
         self.counts: list[dict[Level, Sum]] = []
         self._place_weights(optimizer)
 
     def _one_of(self, options: Iterable[T]) -> dict[T, Sum]:
-        picks = {option: self._linear.count() for option in options}
-        self._linear.equal(total(picks.values()), 1)
+        picks = {option: self.linear.count() for option in options}
+        self.linear.equal(total(picks.values()), 1)
         return picks
 
     def _marginal(self, pairs: Iterable[tuple[T, Sum]], sums: Mapping[T, Sum]) -> None:
@@ -93,10 +93,10 @@ class Program:
         for key, amount in pairs:
             parts[key].append(amount)
         for key, expected in sums.items():
-            self._linear.equal(total(parts[key]), expected)
+            self.linear.equal(total(parts[key]), expected)
 
     def _place_layers(self) -> None:
-        linear, loads, entries = self._linear, self._loads, []
+        linear, loads, entries = self.linear, self._loads, []
         for picks, table in zip(self._regions, loads.regions, strict=True):
             self._factors.append([(x, table[option]) for option, x in picks.items()])
         for layer, by_entry in loads.joints:
@@ -118,7 +118,7 @@ class Program:
                 linear.at_most(total(entries[joint].get(entry, 0) for entry in own), paid)
 
     def _place_weights(self, optimizer: OptimizerCosts) -> None:
-        linear, flow = self._linear, self._structure.flow
+        linear, flow = self.linear, self._structure.flow
         levels = Levels(self._scheme, self._machine, optimizer)
         costs, largest = [], linear.amount(self._unit_bytes)
         for number, units in enumerate(self._structure.classes):
@@ -156,11 +156,11 @@ class Program:
         picks = self._one_of(frontier)
         self._extra = total(x * point.extra_seconds for point, x in picks.items())
         self._activations = total(x * point.peak_bytes for point, x in picks.items())
-        self._linear.at_most(self._base + self._activations, self._peak)
+        self.linear.at_most(self._base + self._activations, self._peak)
 
     def relax(self, droppable: bool, timed: bool) -> None:
         """Let any part of the saved bytes be recomputed or offloaded, each at its least cost."""
-        linear, by_rate = self._linear, defaultdict(list)
+        linear, by_rate = self.linear, defaultdict(list)
         for x, load in self._chosen:
             for rate, nbytes in load.held.items():
                 by_rate[rate if timed or math.isinf(rate) else 0.0].append(x * nbytes)
@@ -191,17 +191,21 @@ class Program:
         picks = [own[option] for own, option in zip(self._regions, choice.regions, strict=True)]
         if not with_any_dims:
             picks += [own[dim] for own, dim in zip(self._dims.values(), choice.dims, strict=True)]
-        self._linear.at_most(total(picks), len(picks) - 1)
+        self.linear.at_most(total(picks), len(picks) - 1)
 
     def fastest(self, usable_bytes: float) -> Solved | None:
-        linear, fsdp = self._linear, self._scheme.uses_fsdp
+        linear, fsdp = self.linear, self._scheme.uses_fsdp
         hidden = 0.0 if fsdp and self._machine.device.type == "cpu" else self._machine.hidden
         exposed = linear.amount(self._unit_seconds)
         linear.at_most(self._link * (1 - hidden), exposed)
         linear.at_most(self._link - self._compute * _HIDING_SHARE[fsdp], exposed)
         linear.at_most(self._peak, usable_bytes)
         seconds = self._compute + self._local + exposed + self._extra
-        return self._solve(seconds, self._unit_seconds * _TIE_BREAK, seconds)
+        unit = self._unit_seconds * _TIE_BREAK
+        # The peak would otherwise be any figure that fits.
+        return self._solve(
+            seconds + self._peak * (_TIE_BREAK**2 * unit / self._unit_bytes), unit, seconds
+        )
 
     def smallest(self) -> Solved | None:
         """It reads no seconds, so another run finds the same."""
@@ -213,7 +217,7 @@ class Program:
         return self._solve(objective, self._unit_bytes * _TIE_BREAK, total([math.inf]))
 
     def _solve(self, objective: Sum, unit: float, seconds: Sum) -> Solved | None:
-        solution = self._linear.minimize(objective, unit, self._tolerance)
+        solution = self.linear.minimize(objective, unit, self._tolerance)
         if solution is None:
             return None
 

@@ -87,7 +87,7 @@ class Search:
     ) -> None:
         """``rows`` is the batch of all ranks together."""
         self.structure, self._graphs = Structure(flow), Graphs(flow)
-        self._flow, self._rows, self._machine, self._optimizer = flow, rows, machine, optimizer
+        self._flow, self._rows, self.machine, self.optimizer = flow, rows, machine, optimizer
         self._split, self._activations = split and activations, activations
         self.tolerance = 1e-3
         """A gain of less than this share is not looked for."""
@@ -99,9 +99,9 @@ class Search:
 
     def loads(self, tensor: int) -> Loads:
         if tensor not in self._loads:
-            growth = self._rows * tensor / self._machine.ranks / self._flow.rows
+            growth = self._rows * tensor / self.machine.ranks / self._flow.rows
             menu = Menu(self.structure, tensor, self._split)
-            self._loads[tensor] = Loads(menu, self._graphs, self._machine, growth)
+            self._loads[tensor] = Loads(menu, self._graphs, self.machine, growth)
         return self._loads[tensor]
 
     def fastest(self, schemes: Sequence[Scheme], usable_bytes: float) -> Result:
@@ -194,7 +194,7 @@ class Search:
 
     def _program(self, scheme: Scheme, choice: Choice | None = None) -> Program:
         loads = self.loads(scheme.mesh.tensor)
-        return Program(loads, scheme, self._machine, self._optimizer, self.tolerance, choice)
+        return Program(loads, scheme, self.machine, self.optimizer, self.tolerance, choice)
 
     def _plans_for(self, scheme: Scheme, choice: Choice) -> _Activations:
         if (key := _key(scheme, choice)) not in self._plans:
@@ -202,7 +202,7 @@ class Search:
             units = self._units(scheme, choice) if scheme.uses_fsdp else None
             graph = self._graphs.graph(loads.menu.effects(choice), loads.growth, units)
             lagging = max((unit.lagging_bytes for unit in (units or [])[1:]), default=0)
-            planner = Planner(replace(graph, links=self._machine.links))
+            planner = Planner(replace(graph, links=self.machine.links))
             self._plans[key] = _Activations(planner, lagging)
         return self._plans[key]
 
@@ -210,7 +210,7 @@ class Search:
         """With the buffers of the level and the group that need the most."""
         dims = dict(zip(self.structure.layer_weights, choice.dims, strict=True))
         # The quantiser's working memory is within what gloo's copies would take.
-        copies = self._machine.device.type == "cpu" or scheme.quantized
+        copies = self.machine.device.type == "cpu" or scheme.quantized
         ranks, units = min(2, scheme.mesh.shard), []
         for number, unit in enumerate(self._flow.units):
             own = ((n, dims.get(self.structure.first_of[n])) for n in unit.weights)

@@ -1,6 +1,7 @@
 """Records a model's flow without allocating it, and leaves the model as it was."""
 
 import copy
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -27,6 +28,7 @@ from .batches import Example
 from .flow import Flow, Kind, LayerUse, Operand, Step, UnitInfo, WeightInfo, returned
 
 _CPU = torch.device("cpu")
+_CONTAINERS = dict, OrderedDict, defaultdict, list, set
 _QUERIES = SHAPE_QUERIES | {"requires_grad"}
 
 
@@ -36,14 +38,22 @@ def flow_of(
     """Only the weights are fake, so the model's Python can still read its inputs and masks."""
     trace = partial(_trace, model, example, device, speeds, mp_policy)
     try:
-        return trace(real_on=None)
-    except _torch.errors_of_fakes() as error:
+        flow = trace(real_on=None)
+    except Exception as error:  # Code that needs values fails in many ways.
         if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
             raise ValueError(
-                f"The model's forward needs the values of its weights ({error!s:.200}), but they "
-                "are on the meta device. Pass a model with real weights."
+                f"The model's forward failed on the example ({type(error).__name__}: "
+                f"{error!s:.300}). Correct the example. If forward needs real values, as one that "
+                "routes tokens may, pass a model whose weights are not on the meta device."
             ) from error
-    return trace(real_on=next(model.parameters()).device)
+        flow = None
+    flow = flow or trace(real_on=next(model.parameters()).device)
+    if not flow.backward.nodes:
+        raise ValueError(
+            "Nothing that the model returns for the example has a gradient. Unfreeze some "
+            "weights, and return tensors in tuples, lists, dicts or dataclasses."
+        )
+    return flow
 
 
 def _trace(
@@ -96,11 +106,6 @@ def _trace(
             stack.enter_context(block.register_forward_pre_hook(watcher.mark, prepend=True))
             stack.enter_context(block.register_forward_hook(watcher.mark))
         recorded = record_on(weights | buffers, model, run, (args, kwargs), place, speeds)
-    if not recorded.backward.nodes:
-        raise ValueError(
-            "Nothing that the model returns for the example has a gradient. Unfreeze some "
-            "weights, and return tensors in tuples, lists, dicts or dataclasses."
-        )
     reached = {
         edge.target for n in recorded.backward.nodes for edge in n.edges if edge.to_parameter
     }
@@ -121,7 +126,7 @@ def _left_as_it_is(model: nn.Module) -> Iterator[None]:
     """A forward may leave caches on its modules, and those would hold fake tensors."""
     states = [vars(module) for module in model.modules()]
     holders = (item for state in states for item in state.values())
-    containers: list[Any] = [*states, *(c for c in holders if isinstance(c, dict | list | set))]
+    containers: list[Any] = [*states, *(c for c in holders if type(c) in _CONTAINERS)]
     contents = [copy.copy(container) for container in containers]
     try:
         yield

@@ -195,7 +195,7 @@ class Planner:
         rungs = self._count(12 if self._thorough else 5)
         lowest = max(bottom - base, (top - base) // 100, 1)
         ceilings = base + np.geomspace(lowest, max(top - base, lowest), rungs + 1)[:-1]
-        for ceiling in [bottom, *map(int, ceilings[1:])]:
+        for ceiling in [bottom, *(max(bottom, int(ceiling)) for ceiling in ceilings[1:])]:
             starts = [p.choices for p in points if p.peak_bytes <= ceiling][-1:]
             fitting_cuts = [p for p in pareto(cut_points) if p.peak_bytes <= ceiling]
             starts += [p.choices for p in fitting_cuts[-1:] if p.choices is not starts[0]]

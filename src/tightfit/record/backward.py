@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._torch_distributed import keeps_local_size
+from .._torch_distributed import is_dtensor, keeps_local_size
 from .measure import Cost, cost_of
 from .tape import Save, Tape
 from .tensors import size_of
@@ -192,10 +192,10 @@ class _Walk:
 
     def _gradient_bytes(self, node: _torch.Node) -> list[int]:
         sizes = _torch.gradient_bytes(node)
+        if hasattr(node, "variable") and is_dtensor(node.variable):
+            return [size_of(node.variable)]
         if not self._local_bytes:
             return sizes
-        if hasattr(node, "variable"):
-            return [size_of(node.variable)]
         if keeps_local_size(node) and (link := node.next_functions[0])[0] is not None:
             return [self._gradient_bytes(link[0])[link[1]]]
         local = self._local_bytes.get(_torch.node_number(node), sizes)

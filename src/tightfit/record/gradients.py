@@ -19,7 +19,9 @@ from .windows import Gathering
 # These pass their gradient on as a view, unless it has to be summed or made contiguous.
 _RESHAPES = names("ReshapeAlias UnsafeView View")
 _RESTRIDES = names("Cat Permute Stack T Transpose")
-_PASSES_ON = _RESHAPES | _RESTRIDES | names("Add Alias Clone Expand Squeeze Unsqueeze")
+_PASSES_ON = (
+    _RESHAPES | _RESTRIDES | names("Add Alias Clone Expand Squeeze Unsqueeze _ToTorchTensor")
+)
 
 # Temporaries beside a node's results, as multiples of the largest tensor that it touches.
 _DEFAULT_TEMPORARIES = 3
