@@ -25,6 +25,7 @@ from helpers import (
     train,
 )
 from ranks import run_ranks
+from spread import whole
 from tightfit.record.tensors import as_bytes
 from tightfit.transfer import CudaStreams, DiskStore, HostStore, spill_folder
 
@@ -194,3 +195,18 @@ def _fsdp_peaks():
 
 def test_the_budget_holds_under_fsdp_on_nccl():
     assert all(peak <= plain // 3 for plain, peak in run_ranks(_fsdp_peaks, 2, backend="nccl"))
+
+
+def _parallelized(options):
+    model, batch = parallel.built(partial(parallel.Language, dropout=0.0)), parallel.tokens(0)
+    plain = copy.deepcopy(model)
+    layout = tightfit.parallelize(model.cpu(), (batch,), **options)
+    model(layout.slice_of(batch))["loss"].backward()
+    plain(batch)["loss"].backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(whole(ours.grad), theirs.grad, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"tensor_ranks": 2}, {"tensor_ranks": 1, "budget": "min"}])
+def test_parallelize_on_nccl_gives_the_plain_gradients(options):
+    run_ranks(_parallelized, 2, options, backend="nccl", seconds=90)

@@ -48,7 +48,7 @@ def _forced(names):
 
 def test_budgets_and_links_force_each_kind_of_answer_on_two_ranks():
     for meshes in run_ranks(_forced, 2, list(MODELS), seconds=280):
-        assert meshes == dict.fromkeys(MODELS, [(2, 1, 1), (1, 2, 1), (1, 1, 2)])
+        assert meshes == {name: [(2, 1, 1), (1, 2, 1), (1, 1, 2)] for name in MODELS}
 
 
 def _mixed(names):
