@@ -14,11 +14,11 @@ import tightfit
 from benchmarks import meter
 from tightfit.layouts.batches import Example
 from tightfit.layouts.finding import Wishes, schemes_for, traced
-from tightfit.layouts.layout import Layer
+from tightfit.layouts.layout import PlacedWeight
 from tightfit.layouts.levels import Level, Mesh
 from tightfit.layouts.machine import Machine
-from tightfit.layouts.measuring import optimizer_costs
 from tightfit.layouts.menu import Choice
+from tightfit.layouts.optimizer import optimizer_costs
 from tightfit.layouts.search import Search
 from tightfit.record.tensors import size_of, tensors_in
 
@@ -169,7 +169,7 @@ def random_layout(model, batch, mesh, seed):
     base = tightfit.find_layout(model, batch, "1GiB", cpus(ranks), tensor_ranks=mesh[2])
     menu = search_for(model, batch, cpus(ranks), tensor_ranks=mesh[2])[0].loads(mesh[2]).menu
     choice = Choice(tuple(map(choose, menu.options)), tuple(map(choose, menu.dims.values())))
-    layers = {name: Layer(own, "") for name, own in menu.placements(choice).items()}
+    layers = {name: PlacedWeight(own, "") for name, own in menu.placements(choice).items()}
     levels = {name: choose(list(Level)[: 1 + 3 * (mesh[1] > 1)]) for name in base.levels}
     changes = {"mesh": Mesh(*mesh), "layers": layers, "levels": levels, "node_size": 2}
     return dataclasses.replace(base, **changes)

@@ -16,7 +16,7 @@ from tightfit.layouts.finding import Wishes, schemes_for
 from tightfit.layouts.levels import Level
 from tightfit.layouts.machine import Machine
 from tightfit.layouts.menu import Choice
-from tightfit.layouts.program import Point, Program
+from tightfit.layouts.program import PlanCost, Program
 from tightfit.sharded import Axis, Cut
 
 MIB = 2**20
@@ -62,7 +62,7 @@ def test_levels_equal_exhaustive_enumeration():
 
     def solved(usable_bytes, counts=None):
         program = Program(loads, scheme, search.machine, search.optimizer, 1e-7, choice)
-        program.use([Point(0, 0)])
+        program.use([PlanCost(0, 0)])
         for own, given in zip(program.counts, counts or (), strict=False):
             for level, count in given.items():
                 program.linear.equal(own[level], count)
@@ -249,7 +249,7 @@ def test_a_layout_prints_with_its_runners_up_and_survives_a_file(tmp_path):
 
 def test_version_1_opens_whole(tmp_path):
     layout = tightfit.Layout.load(VERSION_1)
-    layout.require_fit(built("mlp")[0], 4)
+    layout.require_made_for(built("mlp")[0], 4)
     layout.save(tmp_path / "again.json")
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(VERSION_1.read_text())
 
@@ -264,7 +264,7 @@ def test_version_1_opens_whole(tmp_path):
 )
 def test_a_layout_for_another_job_is_refused_with_the_reason(sizes, ranks, words):
     with pytest.raises(ValueError, match=words):
-        tightfit.Layout.load(VERSION_1).require_fit(built("mlp", **sizes)[0], ranks)
+        tightfit.Layout.load(VERSION_1).require_made_for(built("mlp", **sizes)[0], ranks)
 
 
 @pytest.mark.parametrize(
@@ -284,3 +284,16 @@ def test_a_damaged_file_is_refused_with_the_cause(tmp_path, change, words):
     )
     with pytest.raises(ValueError, match=words):
         tightfit.Layout.load(path)
+
+
+def test_models_that_cannot_be_followed_are_refused():
+    class Listed(nn.Linear):
+        def forward(self, rows):
+            return super().forward(rows) + self.others[0]
+
+    listed, batch = Listed(8, 8), (torch.randn(4, 8),)
+    listed.others = [listed.bias]
+    compiled = torch.compile(nn.Linear(8, 8), backend="eager")
+    for model, words in ((listed, "reads bias through a reference"), (compiled, "Compile after")):
+        with pytest.raises(ValueError, match=words):
+            tightfit.find_layout(model, batch, "1GiB", cpus(2))

@@ -297,3 +297,72 @@ def _awkward():
 
 def test_a_model_that_needs_values_is_traced_on_its_real_weights():
     run_ranks(_awkward, 2)
+
+
+class Meddling(nn.Module):
+    def __init__(self, meddle):
+        super().__init__()
+        self.up, self.down, self.meddle = nn.Linear(64, 512), nn.Linear(512, 64), meddle
+        self.scale = nn.Parameter(torch.tensor(2.0))  # FSDP2 could not shard it.
+
+    def forward(self, rows):
+        self.meddle(hidden := self.up(rows) * self.scale)
+        return self.down(hidden.tanh())
+
+
+MEDDLINGS = (
+    lambda hidden: hidden[..., :3].zero_(),
+    lambda hidden: hidden.data.clamp_(-0.1, 0.1),
+    lambda hidden: hidden.register_hook(lambda gradient: gradient / gradient.norm()),
+)
+
+
+def _meddled():
+    batch = (torch.randn(1, 8, 64, generator=torch.Generator().manual_seed(0)),)
+    for meddle in MEDDLINGS:
+        torch.manual_seed(0)
+        plain = copy.deepcopy(model := Meddling(meddle))
+        layout = tightfit.parallelize(model, batch, cluster=cpus(2))
+        assert_trains_alike(model, plain, batch, layout)
+    assert layout.layers["up.weight"].placement.product.axis == "features"
+    model.meddle = MEDDLINGS[0]
+    with pytest.raises(RuntimeError, match="write through a view"):
+        model(*batch)
+
+
+def test_writes_through_views_and_hooks_see_whole_tensors():
+    run_ranks(_meddled, 2)
+
+
+def _evaluated_first():
+    for budget, optimizer in (("1GiB", None), ("min", torch.optim.AdamW)):
+        torch.manual_seed(0)
+        model, batch = built("mlp", width=256, length=2, depth=4)
+        plain = copy.deepcopy(model)
+        options = {"cluster": cpus(2, 1e6), "tensor_ranks": 1, "optimizer": optimizer}
+        layout = tightfit.parallelize(model, batch, budget, **options)
+        assert layout.mesh.shard == 1 + (budget == "min")
+        with torch.inference_mode():
+            model(*batch)
+        assert_trains_alike(model, plain, batch, layout)
+        with pytest.raises(ValueError, match=r"already distributed|bare model"):
+            tightfit.parallelize(tightfit.remove(model), batch)
+
+
+def test_evaluation_in_inference_mode_may_come_first():
+    run_ranks(_evaluated_first, 2)
+
+
+def _least_budgets():
+    """Small tensors show errors in the search's estimate that the reserve would otherwise hide."""
+    for name, sizes, options in (
+        ("mlp", {"length": 256, "rows": 8, "width": 128}, {"tensor_ranks": 2}),
+        ("llama", {"words": 16384, "length": 64}, {"tensor_ranks": 2, "split": False}),
+    ):
+        options["cluster"] = cpus(2)
+        budget = least_budget(name, sizes, **options)
+        assert trained_peak(name, sizes, budget, **options)[0].peak_bytes < budget
+
+
+def test_the_minimum_budget_trains_with_an_outside_loss_and_with_divided_logits():
+    run_ranks(_least_budgets, 2)

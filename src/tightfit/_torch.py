@@ -4,6 +4,7 @@
 """
 
 import importlib
+import logging
 import re
 import threading
 from array import array
@@ -399,6 +400,21 @@ def fake_like(mode: Any, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tens
     """On the CPU, wherever the tensor is. The mode's own conversion would keep the meta device."""
     with mode:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="cpu")
+
+
+@contextmanager
+def quiet_fakes() -> Iterator[None]:
+    """Fake tensors log a traceback for an error that they also raise."""
+    logger = logging.getLogger(fake_tensor.__name__)
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

@@ -122,6 +122,18 @@ def replicate(model: torch.nn.Module, **options: Any) -> None:
     replicate(model, **options)
 
 
+def replica_state(model: torch.nn.Module) -> Any:
+    """None unless ``replicate`` has been called on it."""
+    module = sys.modules.get("torch.distributed._composable.replicate")
+    return module.replicate.state(model) if module and isinstance(model, module.DDP) else None
+
+
+def start_replicas(model: torch.nn.Module) -> None:
+    """What DDP in place would otherwise do in the first forward."""
+    if (state := replica_state(model)) and not state.has_initialized:
+        state.lazy_init()
+
+
 def running_ddp() -> DistributedDataParallel | None:
     ddp: DistributedDataParallel | None = DistributedDataParallel._get_active_ddp_module()
     return ddp

@@ -83,7 +83,9 @@ def _request(model: nn.Module, settings: Settings, mp_policy: object) -> Request
     if sharded:
         groups = _existing_groups(model, settings, mp_policy)
     else:
-        sharding.require_shardable(model, "zeropp")
+        sharding.require_replaceable(model, "zeropp")
+        if obstacle := sharding.obstacle_to_fsdp(model):
+            raise ValueError(obstacle)
         world: Any = dist.group.WORLD
         timeout = timeout_of(world, sharding.training_device(model))
         shapes = _digest(model.parameters())

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from .._torch_distributed import replica_state
+
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -74,11 +76,12 @@ def _uses(module: nn.Module) -> Counter[int]:
     return Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
 
 
-def require_shardable(model: nn.Module, caller: str) -> None:
-    """FSDP2 would find these faults only after it has changed some blocks."""
+def require_replaceable(model: nn.Module, caller: str) -> None:
+    """Torch would find these faults only after it has changed some blocks."""
     from torch.distributed.tensor import DTensor
 
-    if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules()):
+    ddp = nn.parallel.DistributedDataParallel
+    if any(isinstance(part, ddp) or replica_state(part) for part in model.modules()):
         raise ValueError(f"{caller} replaces DistributedDataParallel. Pass the bare model.")
     if isinstance(model, _CONTAINERS) and not _has_forward(model):
         raise ValueError(f"A {type(model).__name__} has no forward. Pass the module that you call.")
@@ -92,16 +95,21 @@ def require_shardable(model: nn.Module, caller: str) -> None:
                 f"{name} is already distributed, so {caller} cannot shard it. Pass a plain model, "
                 "or call fully_shard with your data-parallel mesh and then zeropp."
             )
-        if weight.ndim == 0:
-            raise ValueError(f"FSDP2 cannot shard the scalar {name}. Give it the shape (1,).")
-        if not weight.is_contiguous():
-            raise ValueError(f"FSDP2 cannot shard {name}. Make it contiguous first.")
     # Collecting is slow, and needed only to rule out an optimizer that has been dropped.
     if _has_optimizer(model) and gc.collect() >= 0 and _has_optimizer(model):
         raise ValueError(
             f"An optimizer already has the model's weights, which {caller} replaces, so it would "
             f"train nothing. Create the optimizer after {caller}."
         )
+
+
+def obstacle_to_fsdp(model: nn.Module) -> str | None:
+    for name, weight in model.named_parameters():
+        if weight.ndim == 0:
+            return f"FSDP2 cannot shard the scalar {name}. Give it the shape (1,)."
+        if not weight.is_contiguous():
+            return f"FSDP2 cannot shard {name}. Make it contiguous first."
+    return None
 
 
 def _has_optimizer(model: nn.Module) -> bool:

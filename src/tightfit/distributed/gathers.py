@@ -19,7 +19,7 @@ from .._torch_distributed import local_of
 from .._torch_fsdp import Unit, watch
 from ..record.recorder import Recorder
 from ..record.tensors import is_plain, tensors_in
-from ..record.windows import Layout, Window
+from ..record.windows import Window, WindowLayout
 from ..sharded import local_part
 from ..split import Bypassed, Deferred, call_in_backward, copy_before_write, realise_all
 from .sizes import UnitSizes
@@ -141,7 +141,7 @@ class Gathers:
         visit, sizes = self._visits.pop(unit), self.units[unit]
         chosen = [self.units[other] for other in unit.backward_prefetches if other in self.units]
         prefetched = chosen or ([self._previous] if self._previous else [])
-        layout = Layout(
+        layout = WindowLayout(
             range(visit.first_node, _torch.sequence_number()),
             sizes.in_backward([other for other in prefetched if not other.resident]),
             self._numbers[unit],

@@ -23,7 +23,7 @@ from ..graph import SMALLEST_TRANSFER_BYTES, ancestry
 from ..record.tape import Cell, Tape
 from ..record.tensors import as_bytes, differentiable, leaves
 from ..record.weights import checksum_of
-from ..record.windows import Layout, Window, WindowSizes
+from ..record.windows import Window, WindowLayout, WindowSizes
 from ..split import call_in_backward
 from .parallelism import Parallelism
 
@@ -142,7 +142,9 @@ class Partitioning:
             slices = self._sliced(group)
         nodes = range(self._first_node, _torch.sequence_number())
         sizes = WindowSizes(slices.whole_bytes, gathering=slices.working_bytes)
-        self._tape.windows.append(Window(Layout(nodes, sizes), slices.are_whole, slices.gather))
+        self._tape.windows.append(
+            Window(WindowLayout(nodes, sizes), slices.are_whole, slices.gather)
+        )
         call_in_backward(outputs, slices.gather)
 
     def _sliced(self, group: dist.ProcessGroup) -> "_Slices":

@@ -3,52 +3,38 @@
 import logging
 import math
 import os
-from collections.abc import Callable
-from dataclasses import fields
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from .. import _torch
 from ..api import apply, require_module
 from ..communication import network
 from ..communication.agreement import from_every_rank, require_group
 from ..communication.config import parse_bits, parse_count, require_policy
-from ..communication.sharding import require_shardable, training_device
+from ..communication.sharding import obstacle_to_fsdp, require_replaceable, training_device
 from ..communication.topology import node_numbers
-from ..errors import BudgetError
-from ..options import Options, parse_flag, parse_options
+from ..options import parse_flag, parse_options
 from ..record.tensors import bytes_on
 from ..runtime.limits import Limit, resolve_limit
-from ..runtime.stores import open_stores
-from ..split.nodes import autocast_dtype
 from ..wrapper import BudgetedForward
 from .batches import Example
-from .finding import Wishes, best_layout, schemes_for, traced
+from .finding import Wishes
 from .install import install
 from .layout import Layout, shapes_of
+from .levels import Scheme
 from .machine import Cluster, Machine
-from .measuring import OptimizerFactory, measure_steps, measured_machine, optimizer_costs
-from .search import Search
+from .optimizer import OptimizerFactory
+from .searching import Request, prepared, searched_together
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
 logger = logging.getLogger("tightfit")
-
-_TIMED_BYTES = 2**24, 2**30
-"""The bounds on a tensor that a step is timed with."""
-
-
-class _Request(NamedTuple):
-    example: Example
-    options: Options
-    wishes: Wishes
-    optimizer: OptimizerFactory | None
-    cluster: Cluster | None
 
 
 def parallelize(
@@ -64,6 +50,7 @@ def parallelize(
     quantize_weights: bool = False,
     quantize_gradients: bool | int = False,
     mp_policy: "MixedPrecisionPolicy | None" = None,
+    find_unused_parameters: bool = False,
     node_size: int | None = None,
     cluster: Cluster | None = None,
     layout: Layout | str | os.PathLike[str] | None = None,
@@ -83,6 +70,7 @@ def parallelize(
         tensor_ranks: Fixes how many ranks compute each layer together. 1 turns that off.
         quantize_weights, quantize_gradients: Allow these parts of ``zeropp``, where they pay.
         mp_policy: FSDP2's mixed precision.
+        find_unused_parameters: Some batches skip weights that the example uses.
         node_size: The ranks in a node. By default it is found from the launcher and host names.
         cluster: Speeds to use in place of measuring them.
         layout: A layout, or a file with one, to apply in place of searching.
@@ -102,7 +90,7 @@ def parallelize(
         nodes = (
             None if node_size is None else parse_count("node_size", node_size, "or leave it out")
         )
-        given = own["layout"] = _given(layout, model)
+        given = own["layout"] = _given(layout, model, wishes)
         if cluster and cluster.ranks != dist.get_world_size():
             raise ValueError(
                 f"The cluster has {cluster.ranks} ranks, and this job has {dist.get_world_size()}. "
@@ -114,6 +102,9 @@ def parallelize(
         shared = {field.name: getattr(wishes, field.name) for field in fields(wishes)}
         shared |= {"model": (shapes_of(model), weights), "example's rows": request.example.rows}
         shared |= {"node_size": nodes, "cluster": cluster, "layout": given}
+        shared["find_unused_parameters"] = parse_flag(
+            "find_unused_parameters", find_unused_parameters
+        )
         return network.place(), limit.budget_bytes, shared
 
     places, budgets, shared = zip(*from_every_rank(prepare, "parallelize"), strict=True)
@@ -124,7 +115,8 @@ def parallelize(
     if (found := own["layout"]) is None:
         nodes = _node_size(node_numbers(places, shared[0]["node_size"]))
         limit = Limit(None if None in budgets else min(budgets), device.type == "cuda")
-        found = _searched_together(model, own["request"], limit, device, nodes)
+        found = searched_together(model, own["request"], limit, device, nodes)
+    found = replace(found, skips_weights=found.skips_weights or find_unused_parameters)
     install(model, found, device, mp_policy)
     apply(model, budget, offload=offload, split=split)
     if not dist.get_rank():
@@ -162,7 +154,7 @@ def find_layout(
             f"budget={budget!r} depends on a device that is not here. Pass a size such as '80GiB'."
         )
     limit = Limit(nbytes if isinstance(nbytes, int) else None, cluster.device == "cuda")
-    return _prepared(model, request, limit, Machine.described(cluster, offload))()
+    return prepared(model, request, limit, Machine.described(cluster, offload))()
 
 
 def _wishes(
@@ -194,21 +186,22 @@ def _request(
     wishes: Wishes,
     optimizer: OptimizerFactory | None,
     cluster: Cluster | None,
-) -> _Request:
+) -> Request:
     require_module(model)
     if isinstance(optimizer, Optimizer) or not (optimizer is None or callable(optimizer)):
         raise TypeError(
-            f"optimizer= takes a class or a function, not a {type(optimizer).__name__}, since the "
-            "weights are replaced. Pass one such as torch.optim.AdamW, and create the optimizer "
-            "afterwards."
+            f"optimizer= takes a class or a function, not a {type(optimizer).__name__}. Pass one "
+            "such as torch.optim.AdamW, and create the optimizer afterwards."
         )
     options = parse_options(budget, offload, None, wishes.split)
-    require_shardable(model, "parallelize")
+    require_replaceable(model, "parallelize")
+    if any(map(_torch.is_compiled, model.modules())):
+        raise ValueError("The search cannot see into compiled modules. Compile after parallelize.")
     if BudgetedForward.within(model):
         raise ValueError("The model has a budget already. Call tightfit.remove(model) first.")
     if cluster is not None:
         _require_cluster(cluster)
-    return _Request(Example.of(example), options, wishes, optimizer, cluster)
+    return Request(Example.of(example), options, wishes, optimizer, cluster)
 
 
 def _require_cluster(cluster: object) -> None:
@@ -218,14 +211,21 @@ def _require_cluster(cluster: object) -> None:
         )
 
 
-def _given(layout: object, model: nn.Module) -> Layout | None:
+def _given(layout: object, model: nn.Module, wishes: Wishes) -> Layout | None:
     if layout is None:
         return None
     if isinstance(layout, str | os.PathLike):
         layout = Layout.load(layout)
     if not isinstance(layout, Layout):
         raise TypeError(f"layout={layout!r:.60} is not valid. Pass a Layout or its file's path.")
-    layout.require_fit(model, dist.get_world_size())
+    layout.require_made_for(model, dist.get_world_size())
+    if wishes.tensor_ranks not in (None, layout.mesh.tensor):
+        raise ValueError(
+            f"tensor_ranks={wishes.tensor_ranks}, but the layout has {layout.mesh}. Drop one."
+        )
+    scheme = Scheme(layout.mesh, mixed_precision=wishes.mp_policy is not None)
+    if scheme.uses_fsdp and (obstacle := obstacle_to_fsdp(model)):
+        raise ValueError(obstacle)
     return layout
 
 
@@ -240,50 +240,3 @@ def _node_size(node_of: list[int]) -> int:
     """The longest equal runs of neighbouring ranks that each lie within a node."""
     changes = (rank for rank in range(1, len(node_of)) if node_of[rank] != node_of[rank - 1])
     return math.gcd(len(node_of), *changes)
-
-
-def _searched_together(
-    model: nn.Module, request: _Request, limit: Limit, device: torch.device, node_size: int
-) -> Layout:
-    def links() -> Any:
-        return tuple(store.link for store in open_stores(request.options, device))
-
-    first_links = from_every_rank(links, "parallelize")[0]
-    if request.cluster:
-        machine = Machine.described(request.cluster, False)._replace(
-            device=device, links=first_links
-        )
-    else:
-        floats = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
-        dtype = getattr(request.wishes.mp_policy, "param_dtype", None) or next(
-            floats, torch.float32
-        )
-        machine = measured_machine(device, autocast_dtype(device) or dtype, node_size, first_links)
-
-    def search() -> Layout | BudgetError | None:
-        finish = _prepared(model, request, limit, machine)
-        try:
-            return None if dist.get_rank() else finish()
-        except BudgetError as error:
-            return error
-
-    found = from_every_rank(search, "parallelize")[0]
-    if isinstance(found, BudgetError):
-        raise found
-    assert found is not None
-    return found
-
-
-def _prepared(
-    model: nn.Module, request: _Request, limit: Limit, machine: Machine
-) -> Callable[[], Layout]:
-    """Trace and measure now, and return the search."""
-    example, _, wishes, optimizer, cluster = request
-    schemes = schemes_for(machine, example.rows, wishes)
-    costs = optimizer_costs(optimizer, machine, live=cluster is None)
-    flow = traced(model, example, machine, wishes)
-    if cluster is None:
-        least, most = _TIMED_BYTES
-        measure_steps(flow, machine.device, min(max(least, (limit.budget_bytes or 0) // 16), most))
-    search = Search(flow, example.rows, machine, costs, wishes.split, wishes.activations)
-    return partial(best_layout, search, schemes, limit, simulated=cluster is not None)

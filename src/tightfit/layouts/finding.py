@@ -15,7 +15,7 @@ from ..sharded import Axis, Placement
 from .batches import Example, slice_of
 from .flow import Flow
 from .graphs import estimate_steps
-from .layout import Candidate, Layer, Layout
+from .layout import Candidate, Layout, PlacedWeight
 from .levels import Level, Mesh, Scheme
 from .machine import Machine
 from .program import Solved
@@ -70,7 +70,9 @@ def traced(model: nn.Module, example: Example, machine: Machine, wishes: Wishes)
     return flow
 
 
-def best_layout(search: Search, schemes: list[Scheme], limit: Limit, simulated: bool) -> Layout:
+def best_layout(
+    search: Search, schemes: list[Scheme], limit: Limit, simulated: bool, obstacle: str | None
+) -> Layout:
     ops = len(search.structure.flow.tape.ops)
     usable = limit.usable_bytes(ops, measured=False)
     result = Result([], {}) if limit.minimal else search.fastest(schemes, usable)
@@ -81,6 +83,7 @@ def best_layout(search: Search, schemes: list[Scheme], limit: Limit, simulated: 
             assert limit.budget_bytes is not None
             place = STEPPING_PLACE if least.stepping else "forward and backward"
             remedy = "Raise the budget, shrink the batch, add ranks, or allow offloading."
+            remedy += f" {obstacle}" if obstacle else ""
             minimum = limit.budget_for(needed, ops)
             raise BudgetError(
                 limit.budget_bytes, minimum, f"{place} on {least.scheme.mesh}", remedy
@@ -105,7 +108,9 @@ def _layout(search: Search, result: Result, simulated: bool) -> Layout:
         mesh=best.scheme.mesh,
         node_size=search.machine.node_size,
         levels={unit.name: levels[number] for number, unit in enumerate(flow.units)},
-        layers={name: Layer(own, _kind(own, *made[name])) for name, own in placements.items()},
+        layers={
+            name: PlacedWeight(own, _kind(own, *made[name])) for name, own in placements.items()
+        },
         quantize_weights=best.scheme.quantize_weights and sharded,
         quantize_gradients=best.scheme.quantize_gradients * sharded,
         shapes={weight.name: weight.shape for weight in flow.weights},
@@ -128,7 +133,7 @@ def _made_dims(flow: Flow) -> Iterator[tuple[str, tuple[int, bool]]]:
 
 def _kind(placement: Placement, out_dim: int, looks_up: bool) -> str:
     if placement.dim is None:
-        form = placement.lookup if looks_up else placement.product
+        form = placement.form(looks_up)
         return "sequence" if form.axis is Axis.TOKENS else "replicated"
     return "column" if placement.dim == out_dim else "vocabulary" if looks_up else "row"
 

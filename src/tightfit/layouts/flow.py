@@ -12,6 +12,7 @@ from ..record.tape import Save, Tape
 from ..record.trace import Signature
 from ..sharded.calls import Call
 from ..split.nodes import mapped
+from ..split.uses import written_by
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,12 @@ class Kind:
     forward_seconds: float = 0.0
     backward_seconds: float = 0.0
 
+    @cached_property
+    def written(self) -> list[int]:
+        """The positions of the operands that it writes to."""
+        targets = set(map(id, written_by(*self.call)))
+        return [at for at, operand in enumerate(self.operands) if id(operand) in targets]
+
     def called_with(self, tensors: list[Any], other: Callable[[Any], Any] = lambda a: a) -> Call:
         coming = iter(tensors)
         args, kwargs = mapped(
@@ -67,6 +74,8 @@ class Step(NamedTuple):
     makes: tuple[int, ...]
     values: tuple[int | None, ...]
     """The tape's value behind each operand."""
+    views: tuple[int, ...]
+    """The positions of the operands that a result is a view of."""
     first_op: int
     first_node: int
 
@@ -103,6 +112,8 @@ class Flow:
     autocast: bool
     skips_weights: bool
     """Some trained weight gets no gradient, or may get none from another batch."""
+    held_elsewhere: list[str]
+    """The weights that forward reached without going through their modules."""
     tape: Tape
     signatures: list[Signature]
     saves: list[Save]

@@ -13,15 +13,16 @@ from ..record.backward import Backward, BackwardNode, Edge
 from ..record.measure import Cost
 from ..record.tape import Origin, Tape
 from ..record.trace import Trace
-from ..record.windows import Layout, WindowSizes
-from ..sharded import Move
+from ..record.windows import WindowLayout, WindowSizes
+from ..sharded import MOVE_COPIES, Move
 from .flow import Flow, returned
 from .menu import Effect, chunk_share
 from .rehearsal import Moved
 
 _ATTENTION_BACKWARD = 2.5
-_MOVE_COPIES = 2
-"""Beside what moves: the other side of the collective, and a rearranged copy or gloo's own."""
+_LOSS_CHUNKS = 2
+_LOSS_WEIGHT_COPIES = 2.5
+"""A loss outside the model gets room for larger chunks, and for the head's gradient and copy."""
 
 
 def communicates(moves: Iterable[Moved], operand: int | None) -> bool:
@@ -109,11 +110,21 @@ class Graphs:
         tape, scales = self._tape(effects, sizes, growth, units)
         windowed = bool(units) or any(effect.weight < 1 for effect in effects)
         backward = self._backward(effects, sizes, growth, windowed)
-        outputs = (step.values[0] for step in flow.steps if step.kind.call.func is returned)
-        scale = max((scales[value] for value in outputs if value is not None), default=growth)
-        backward.loss_bytes = round(scale * backward.loss_bytes)
+        backward.loss_bytes = self._loss_bytes(effects, scales, growth)
         backward.windows = self._windows(units) if windowed else []
         return self._trace(tape, backward).graph(accumulating=True)
+
+    def _loss_bytes(self, effects: Sequence[Effect], scales: Sequence[float], growth: float) -> int:
+        flow, head_bytes, needs = self._flow, 0, []
+        for step, effect in zip(flow.steps, effects, strict=True):
+            if step.kind.layer:
+                head_bytes = step.kind.operands[step.kind.layer.weight].nbytes
+            elif step.kind.call.func is returned:
+                scale = growth if step.values[0] is None else scales[step.values[0]]
+                nbytes = scale * flow.backward.loss_bytes
+                deferred = _LOSS_CHUNKS * nbytes + _LOSS_WEIGHT_COPIES * head_bytes
+                needs.append(deferred if effect.split else nbytes)
+        return round(max(needs, default=growth * flow.backward.loss_bytes))
 
     def _trace(self, tape: Tape, backward: Backward) -> Trace:
         signatures = [
@@ -169,7 +180,7 @@ class Graphs:
         kind, nbytes = self._flow.steps[index].kind, 0.0
         for move in effect.outcome.moves:
             fixed = move.operand is not None and kind.operands[move.operand].is_weight
-            nbytes = max(nbytes, _MOVE_COPIES * move.nbytes * (1 if fixed else growth))
+            nbytes = max(nbytes, MOVE_COPIES * move.nbytes * (1 if fixed else growth))
         if effect.split and kind.layer:  # Chunks add their weight's gradient up in full precision.
             weight = kind.operands[kind.layer.weight]
             copies = 1 if weight.dtype.itemsize >= 4 else 3
@@ -202,7 +213,7 @@ class Graphs:
                 edges=[resized(edge, step) for edge in node.edges],
                 cost=Cost(seconds * effect.work * growth / nodes_in[step]),
             )
-            if node.uses and effect.outcome.moves:
+            if effect.outcome.moves and node.number not in self._fixed_nodes:
                 own = sum(new.incoming_bytes) + sum(edge.nbytes for edge in new.edges)
                 new.allocated_bytes = own + self._extra_bytes(
                     step, effect._replace(split=False), growth
@@ -211,7 +222,7 @@ class Graphs:
         seeds = [resized(edge, len(effects) - 1) for edge in flow.backward.seeds]
         return replace(flow.backward, nodes=nodes, seeds=seeds)
 
-    def _windows(self, units: Sequence[Buffers] | None) -> list[Layout]:
+    def _windows(self, units: Sequence[Buffers] | None) -> list[WindowLayout]:
         """Without FSDP2 too, a divided model's gradients wait for the end of their unit."""
         infos, windows = self._flow.units, []
         for number in (*range(1, len(infos)), 0):
@@ -219,7 +230,7 @@ class Graphs:
             sizes = WindowSizes(0)
             if units:
                 sizes = units[number].in_backward([units[before]] if before else [])
-            windows.append(Layout(infos[number].nodes, sizes, number, lasts=not number))
+            windows.append(WindowLayout(infos[number].nodes, sizes, number, lasts=not number))
         return windows
 
     def _gathers(self, units: Sequence[Buffers]) -> list[tuple[int, int, int]]:

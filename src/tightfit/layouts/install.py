@@ -13,10 +13,10 @@ from .._torch_fsdp import Unit
 from ..communication.api import connect_units
 from ..communication.config import Settings
 from ..sharded import Group
-from ..sharded.local import Crossing, LocalForward, Lockstep, Slot
+from ..sharded.local import Crossing, LocalForward, Slot
 from .layout import Layout
 from .levels import Level, Scheme
-from .replicas import EqualiseAtFirstCall, EqualiseWhileTraining
+from .replicas import EqualiseWhileTraining, FirstCall, Lockstep
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -50,7 +50,7 @@ class _Installer:
 
     def run(self) -> None:
         model, layout = self._model, self._layout
-        unset = any(weight.is_meta for weight in model.parameters())
+        from_meta = any(weight.is_meta for weight in model.parameters())
         for buffer in model.buffers():
             buffer.data = self._from_first_rank(buffer)
         units = {model.get_submodule(name): level for name, level in layout.levels.items() if name}
@@ -73,15 +73,14 @@ class _Installer:
             lockstep = Lockstep(self._ranks, self._device)
             model.register_forward_pre_hook(lockstep, prepend=True, with_kwargs=True)
             EqualiseWhileTraining(model)
-        if unset:
-            EqualiseAtFirstCall(model)
+        FirstCall(model, from_meta)
 
     def _from_first_rank(self, tensor: Tensor) -> Tensor:
         if tensor.is_meta:
             return tensor.data
-        data = tensor.detach().to(self._device).contiguous()
-        dist.broadcast(data, src=0)
-        return data
+        data = tensor.detach().to(self._device)
+        dist.broadcast(flat := data.contiguous(), src=0)
+        return data if flat is data else data.copy_(flat)
 
     def _placed(self, modules: list[nn.Module], mesh: "DeviceMesh") -> Iterator[Slot]:
         from torch.distributed.tensor import DTensor, Replicate, Shard

@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _SHOWN = 5
 
 
-class Layer(NamedTuple):
+class PlacedWeight(NamedTuple):
     placement: Placement
     kind: str
     """Column, row, vocabulary, sequence or replicated."""
@@ -46,7 +46,7 @@ class Layout:
     node_size: int
     levels: Mapping[str, Level]
     """By the name of each block. ``""`` stands for the rest of the model."""
-    layers: Mapping[str, Layer]
+    layers: Mapping[str, PlacedWeight]
     """By the name of each matrix. Empty without tensor parallelism."""
     quantize_weights: bool
     quantize_gradients: int
@@ -94,7 +94,7 @@ class Layout:
 
         return load(path)
 
-    def require_fit(self, model: nn.Module, ranks: int) -> None:
+    def require_made_for(self, model: nn.Module, ranks: int) -> None:
         def refuse(reason: str) -> None:
             raise ValueError(f"The layout was made for {reason}. Leave layout= out to search anew.")
 
@@ -140,8 +140,12 @@ def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tuple(weight.shape) for name, weight in model.named_parameters()}
 
 
-def _described(layer: Layer) -> str:
-    forms = (form.axis for form in layer.placement[1:] if form.axis is not Axis.WHOLE)
+def _described(layer: PlacedWeight) -> str:
+    forms = (
+        form.axis
+        for form in (layer.placement.product, layer.placement.lookup)
+        if form.axis is not Axis.WHOLE
+    )
     axes = " and ".join(dict.fromkeys(forms))
     return f"{layer.kind}, output divided by {axes}" if axes else layer.kind
 

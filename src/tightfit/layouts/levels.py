@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..sharded import Move
 from .flow import WeightInfo
 from .machine import Machine
-from .measuring import OptimizerCosts
+from .optimizer import OptimizerCosts
 
 _UNIT_SECONDS = 5e-4
 _WEIGHT_SECONDS = 1e-4
@@ -80,8 +80,9 @@ class Sizes(NamedTuple):
     def of(weight: WeightInfo, dim: int | None, tensor: int, shard: int = 1) -> "Sizes":
         """FSDP2 pads the first dimension."""
         shape = [size // tensor if at == dim else size for at, size in enumerate(weight.shape)]
-        elements = math.ceil(shape[0] / shard) * shard * math.prod(shape[1:])
-        stored, compute, reduction = (elements * itemsize for itemsize in weight[2:])
+        elements = math.ceil(math.prod(shape[:1]) / shard) * shard * math.prod(shape[1:])
+        itemsizes = weight.itemsize, weight.compute_itemsize, weight.reduce_itemsize
+        stored, compute, reduction = (elements * itemsize for itemsize in itemsizes)
         return Sizes(stored, compute, reduction, stored if reduction else 0, elements)
 
 
@@ -137,5 +138,5 @@ class Levels:
             local += (gathers + 1) * host_seconds
         lasting = sizes.compute if scheme.uses_fsdp and gathers == 1 else 0.0
         lasting += gathered / near if level is Level.NODE_LOCAL else 0.0
-        resting = sizes.stored / shard + stepped * (1 + self._optimizer.state)
+        resting = sizes.stored / shard + stepped * (1 + self._optimizer.state_bytes)
         return LevelCost(resting, lasting, stepped, link, local)

@@ -1,36 +1,32 @@
-"""Times the live ranks' links, device and optimizer. All ranks do so at once, as they train."""
+"""Times the live ranks' links and devices. All ranks do so at once, as they train."""
 
 import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from ..graph import Link
 from ..record.tensors import differentiable, leaves
 from ..runtime.dry import Speeds
-from ..runtime.stepping import stepping_of
 from ..sharded import Cut, Group, Move
 from ..split.uses import written_by
 from .flow import Flow, Kind, Operand
 from .machine import HIDDEN_ON_STREAMS, Machine, Rate, Wire
-
-OptimizerFactory = Callable[[Iterable[nn.Parameter]], Optimizer]
 
 _RUNS = 3
 _PASSES = 3
 _LONG_SECONDS = 0.03
 """A message that takes this long shows a link's bandwidth."""
 _MOST_MESSAGE_BYTES = {"cpu": 2**23, "cuda": 2**27}
-_MATRIX_SIDE = {"cpu": 768, "cuda": 4096}
+MATRIX_SIDE = {"cpu": 768, "cuda": 4096}
 
 
 def _once(work: Callable[[], object], device: torch.device) -> float:
@@ -41,7 +37,7 @@ def _once(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - began
 
 
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
+def median_seconds(work: Callable[[], object], device: torch.device) -> float:
     work()
     return statistics.median(_once(work, device) for _ in range(_RUNS))
 
@@ -49,14 +45,14 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
 def measured_machine(
     device: torch.device, dtype: torch.dtype, node_size: int, links: tuple[Link, ...]
 ) -> Machine:
-    world, side = dist.get_world_size(), _MATRIX_SIDE[device.type]
+    world, side = dist.get_world_size(), MATRIX_SIDE[device.type]
     nodes = torch.arange(world).view(-1, node_size)
     (node, node_idle), (network, idle) = _wire(nodes, device), _wire(nodes.T, device)
     matrix = torch.ones(side, side, dtype=dtype, device=device)
     vector = torch.ones(4 * side * side, device=device)
     speeds = Speeds(
-        2 * side**3 / _seconds(lambda: matrix @ matrix, device),
-        2 * vector.nbytes / _seconds(lambda: vector * 2, device),
+        2 * side**3 / median_seconds(lambda: matrix @ matrix, device),
+        2 * vector.nbytes / median_seconds(lambda: vector * 2, device),
     )
     hidden = HIDDEN_ON_STREAMS if device.type == "cuda" else idle if len(nodes) > 1 else node_idle
     return Machine(world, node_size, device, speeds, node, network, hidden, links)
@@ -72,7 +68,7 @@ def _wire(groups: Tensor, device: torch.device) -> tuple[Wire, float]:
 
     def slowest(move: Move, nbytes: int) -> float:
         data = torch.zeros(nbytes // 4 // (size if move is Move.GATHER else 1), device=device)
-        seconds = _seconds(lambda: group.run(move, data, Cut(0)), device)
+        seconds = median_seconds(lambda: group.run(move, data, Cut(0)), device)
         agreed = torch.tensor(seconds, device=device)
         dist.all_reduce(agreed, dist.ReduceOp.MAX)
         return float(agreed)
@@ -143,42 +139,3 @@ def _random(operand: Operand, rows: int, fewer: int, device: torch.device) -> Te
     # Zero is a valid index, and a mask that is all true hides nothing.
     data.uniform_() if data.is_floating_point() else data.fill_(operand.dtype is torch.bool)
     return data.as_strided(shape, stride).detach().requires_grad_(operand.requires_grad)
-
-
-class OptimizerCosts(NamedTuple):
-    """Each is for a byte of trained weights."""
-
-    state: float = 0.0
-    largest: float = 0.0
-    """The temporaries that go by the largest weight."""
-    every: float = 0.0
-    seconds: float = 0.0
-
-
-def optimizer_costs(
-    factory: OptimizerFactory | None, machine: Machine, live: bool
-) -> OptimizerCosts:
-    if factory is None:
-        return OptimizerCosts()
-    device = machine.device if live else torch.device("cpu")
-    side = _MATRIX_SIDE[device.type]
-    weights = [nn.Parameter(torch.ones(side, side, device=device)) for _ in range(2)]
-    nbytes, temporaries = weights[0].nbytes, []
-    for count in (2, 1):
-        optimizer = factory(weights[:count])
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                f"optimizer= made a {type(optimizer).__name__}. Pass a function from weights to a "
-                "torch optimizer, such as torch.optim.AdamW."
-            )
-        for group in optimizer.param_groups:
-            if group.get("foreach", False) is None:  # What it would choose on the real device.
-                group["foreach"] = machine.device.type == "cuda" and not group.get("fused")
-        temporaries.append(stepping_of(optimizer, weights[0].device).temporary_bytes / nbytes)
-    weights[0].grad = torch.ones_like(weights[0])
-    seconds = _seconds(optimizer.step, device) / nbytes
-    state = stepping_of(optimizer, weights[0].device).state_bytes / nbytes
-    two, one = temporaries
-    if not live:  # Each copy is read and written, and more often if the step is not fused.
-        seconds = (3 + 2 * state) * (3 if one else 1) / machine.speeds.bytes_per_second
-    return OptimizerCosts(state, 2 * one - two, two - one, seconds)

@@ -91,6 +91,7 @@ class Menu:
 
     def _walk(self, region: Region, form: Form) -> _Walk | None:
         walk = _Walk({}, {})
+        copied: set[int | None] = set()
         for index in region.steps:
             step = self.structure.flow.steps[index]
             if index in self.structure.layers:
@@ -101,6 +102,11 @@ class Menu:
                 outcome = self._rehearsal.outcome(step.kind, tuple(map(walk.cuts.get, step.reads)))
                 if outcome is None or len(outcome.cuts) != len(step.makes):
                     return None
+                # A view of a gathered copy and the tensor itself would miss each other's writes.
+                if any(step.values[at] in copied for at in step.kind.written):
+                    return None
+                gathered = (at for at in step.views if step.reads[at] in walk.cuts)
+                copied.update(() if outcome.divided else (step.values[at] for at in gathered))
                 walk.outcomes[index], cuts = outcome, outcome.cuts  # type: ignore[assignment]
             walk.cuts.update(
                 (tensor, cut) for tensor, cut in zip(step.makes, cuts, strict=True) if cut
@@ -142,10 +148,13 @@ class Menu:
         region = self.structure.regions[self.structure.region_of_step[index]]
         return option.split and (region.repeats or option.form.axis is Axis.FEATURES)
 
+    def dims_of(self, choice: Choice) -> dict[int, int | None]:
+        return dict(zip(self.dims, choice.dims, strict=True))
+
     def effects(self, choice: Choice) -> list[Effect]:
         """For each step."""
         structure, effects = self.structure, []
-        dims = dict(zip(structure.layer_weights, choice.dims, strict=True))
+        dims = self.dims_of(choice)
         for index, region in enumerate(structure.region_of_step):
             if layer := structure.layers.get(index):
                 source, target = choice.regions[layer.source], choice.regions[region]
@@ -158,7 +167,7 @@ class Menu:
 
     def placements(self, choice: Choice) -> Mapping[str, Placement]:
         structure = self.structure
-        dims = dict(zip(structure.layer_weights, choice.dims, strict=True))
+        dims = self.dims_of(choice)
 
         def placement(weight: int) -> Placement:
             regions = (structure.outputs.get((weight, use), OUTSIDE) for use in (False, True))

@@ -7,15 +7,15 @@ level. The products of those are linear again through variables whose sums are t
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from .levels import Level, Levels, Scheme
+from .levels import Level, LevelCost, Levels, Scheme
 from .linear import Linear, Sum, total
 from .loads import Load, Loads
 from .machine import Machine
-from .measuring import OptimizerCosts
 from .menu import Choice
+from .optimizer import OptimizerCosts
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _HIDING_SHARE = {True: 0.9, False: 0.6}
 _TIE_BREAK = 1e-3
 
 
-class Point(NamedTuple):
+class PlanCost(NamedTuple):
     """A plan for the activations."""
 
     peak_bytes: float
@@ -142,17 +142,25 @@ class Program:
                     cost = levels.of_weight(flow.weights[weight], dim, level, root)
                     costs.append((amount, cost))
                     used = dims[dim] + any_whole - 1 if level is Level.REPLICATED else dims[dim]
-                    if optimizer.largest:
+                    if optimizer.largest_bytes:
                         linear.at_most(used * cost.stepped_bytes, largest)
-        resting, lasting, stepped, self._link, self._local = (
-            total(amount * cost[at] for amount, cost in costs) for at in range(5)
+
+        def summed(part: Callable[[LevelCost], float]) -> Sum:
+            return total(amount * part(cost) for amount, cost in costs)
+
+        self._link, self._local = (
+            summed(lambda c: c.link_seconds),
+            summed(lambda c: c.local_seconds),
         )
+        resting, stepped = summed(lambda c: c.resting_bytes), summed(lambda c: c.stepped_bytes)
         resting += flow.buffer_bytes + flow.tape.outside_bytes * self._loads.growth
-        self._base = resting + lasting
-        self._stepping = resting + stepped * optimizer.every + largest * optimizer.largest
+        self._base = resting + summed(lambda c: c.lasting_bytes)
+        self._stepping = (
+            resting + stepped * optimizer.every_bytes + largest * optimizer.largest_bytes
+        )
         linear.at_most(self._stepping, self._peak)
 
-    def use(self, frontier: Sequence[Point]) -> None:
+    def use(self, frontier: Sequence[PlanCost]) -> None:
         picks = self._one_of(frontier)
         self._extra = total(x * point.extra_seconds for point, x in picks.items())
         self._activations = total(x * point.peak_bytes for point, x in picks.items())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..sharded import Axis, Cut, Form, Placement
-from .layout import Candidate, Layer, Layout
+from .layout import Candidate, Layout, PlacedWeight
 from .levels import Level, Mesh
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ _PLAIN = {
 
 
 def save(layout: Layout, path: str | os.PathLike[str]) -> None:
-    def layer(own: Layer) -> dict[str, Any]:
+    def layer(own: PlacedWeight) -> dict[str, Any]:
         dim, product, lookup = own.placement
         forms = {"product": product._asdict(), "lookup": lookup._asdict()}
         return {"kind": own.kind, "dim": dim} | forms
@@ -74,7 +74,7 @@ def load(path: str | os.PathLike[str]) -> Layout:
     if data.get("version") != _VERSION:
         raise ValueError(
             f"{path} has format version {data.get('version')!r:.20}, and this release reads "
-            f"version {_VERSION}. Upgrade tightfit."
+            f"the number {_VERSION}. Upgrade tightfit if a later one wrote it."
         )
     try:
         return _checked(_parsed(data))
@@ -99,9 +99,9 @@ def _parsed(data: dict[str, Any]) -> Layout:
     def form(own: Any) -> Form:
         return Form(Axis(own["axis"]), _of(int, own["groups"], least=1))
 
-    def layer(own: Any) -> Layer:
+    def layer(own: Any) -> PlacedWeight:
         dim = None if own["dim"] is None else _of(int, own["dim"])
-        return Layer(
+        return PlacedWeight(
             Placement(dim, form(own["product"]), form(own["lookup"])), _of(str, own["kind"])
         )
 

@@ -20,9 +20,9 @@ from .graphs import Graphs
 from .levels import Scheme, Sizes
 from .loads import Loads
 from .machine import Machine
-from .measuring import OptimizerCosts
 from .menu import Choice, Menu
-from .program import Point, Program, Solved
+from .optimizer import OptimizerCosts
+from .program import PlanCost, Program, Solved
 from .structure import Structure
 
 _PRICED_OPS = 4000
@@ -50,19 +50,19 @@ class _Activations:
         self.searched = False
         """Whether the planner has had to look beyond keeping everything."""
 
-    def _point(self, trial: Trial) -> Point:
+    def _point(self, trial: Trial) -> PlanCost:
         return self._beside(trial.price.peak_bytes, trial.price.seconds)
 
-    def _beside(self, peak_bytes: int, seconds: float) -> Point:
-        return Point(peak_bytes + self._buffer_bytes, max(0.0, seconds - self._plain_seconds))
+    def _beside(self, peak_bytes: int, seconds: float) -> PlanCost:
+        return PlanCost(peak_bytes + self._buffer_bytes, max(0.0, seconds - self._plain_seconds))
 
     @cached_property
-    def smallest(self) -> Point:
+    def smallest(self) -> PlanCost:
         self.searched = True
         return self._point(self._planner.smallest)
 
     @cached_property
-    def frontier(self) -> list[Point]:
+    def frontier(self) -> list[PlanCost]:
         return [self._beside(*point[:2]) for point in self._planner.frontier]
 
 
@@ -127,7 +127,7 @@ class Search:
     ) -> Solved | None:
         """The choice with its best levels and plan."""
 
-        def using(frontier: Sequence[Point]) -> Solved | None:
+        def using(frontier: Sequence[PlanCost]) -> Solved | None:
             program = self._program(scheme, choice)
             program.use(frontier)
             return program.fastest(usable_bytes)
@@ -208,14 +208,15 @@ class Search:
 
     def _units(self, scheme: Scheme, choice: Choice) -> list[Buffers]:
         """With the buffers of the level and the group that need the most."""
-        dims = dict(zip(self.structure.layer_weights, choice.dims, strict=True))
+        dims = self.loads(scheme.mesh.tensor).menu.dims_of(choice)
         # The quantiser's working memory is within what gloo's copies would take.
         copies = self.machine.device.type == "cpu" or scheme.quantized
         ranks, units = min(2, scheme.mesh.shard), []
         for number, unit in enumerate(self._flow.units):
             own = ((n, dims.get(self.structure.first_of[n])) for n in unit.weights)
             sizes = [Sizes.of(self._flow.weights[n], dim, scheme.mesh.tensor) for n, dim in own]
-            whole, reduction = (round(sum(size[at] for size in sizes)) for at in (1, 2))
+            whole = round(sum(size.compute for size in sizes))
+            reduction = round(sum(size.reduction for size in sizes))
             units.append(Buffers(ranks, whole, reduction, 0, resident=not number, gloo=copies))
         return units
 

@@ -132,7 +132,7 @@ def _classes(flow: Flow, divisible: set[int]) -> list[list[int]]:
     classes: defaultdict[Hashable, list[int]] = defaultdict(list)
     for number, unit in enumerate(flow.units[1:], 1):
         steps = tuple(outline(flow.steps[index]) for index in unit.steps)
-        weights = tuple((flow.weights[n][1:], n in divisible) for n in unit.weights)
+        weights = tuple((flow.weights[n]._replace(name=""), n in divisible) for n in unit.weights)
         # A stack of single layers has to be able to alternate between columns and rows.
         alternates = len(divisible.intersection(unit.weights)) == 1
         classes[steps, weights, alternates and number % 2].append(number)

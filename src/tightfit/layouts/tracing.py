@@ -38,7 +38,8 @@ def flow_of(
     """Only the weights are fake, so the model's Python can still read its inputs and masks."""
     trace = partial(_trace, model, example, device, speeds, mp_policy)
     try:
-        flow = trace(real_on=None)
+        with _torch.quiet_fakes():
+            flow = trace(real_on=None)
     except Exception as error:  # Code that needs values fails in many ways.
         if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
             raise ValueError(
@@ -48,6 +49,11 @@ def flow_of(
             ) from error
         flow = None
     flow = flow or trace(real_on=next(model.parameters()).device)
+    for name in flow.held_elsewhere:
+        raise ValueError(
+            f"The model's forward reads {name} through a reference outside its modules, such as a "
+            "plain list. Sharding replaces weights, so read it from its module instead."
+        )
     if not flow.backward.nodes:
         raise ValueError(
             "Nothing that the model returns for the example has a gradient. Unfreeze some "
@@ -117,6 +123,7 @@ def _trace(
         bytes_on(place, buffers.values()),
         bool(autocast),
         bool(real_on) or len(reached) < sum(bool(info.reduce_itemsize) for info in infos),
+        [name for name, weight in model.named_parameters() if watcher.has_seen(weight)],
         *recorded,
     )
 
@@ -170,6 +177,9 @@ class _Watcher(TorchFunctionMode):
         self._numbers = WeakIdKeyDictionary({weight: n for n, weight in enumerate(weights)})
         self._kinds: dict[object, Kind] = {}
 
+    def has_seen(self, tensor: Tensor) -> bool:
+        return tensor in self._numbers
+
     def mark(self, block: nn.Module, *_: object) -> None:
         self.marks.setdefault(block, []).append((len(self.steps), *_position()))
 
@@ -190,9 +200,11 @@ class _Watcher(TorchFunctionMode):
             result = func(*call.args, **call.kwargs)
         results = [item for item in _items(result) if isinstance(item, Tensor)]
         if tensors or results:
+            made = set(map(_value_of, results)) - {None}
+            views = tuple(at for at, value in enumerate(values) if value in made)
             makes = tuple(map(self._number, results))
             kind = self._kind(call, operands, tuple(map(self._describe, results)))
-            self.steps.append(Step(kind, reads, makes, values, *start))
+            self.steps.append(Step(kind, reads, makes, values, views, *start))
         return result
 
     def _kind(

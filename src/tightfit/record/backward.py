@@ -14,7 +14,7 @@ from .._torch_distributed import is_dtensor, keeps_local_size
 from .measure import Cost, cost_of
 from .tape import Save, Tape
 from .tensors import size_of
-from .windows import Layout
+from .windows import WindowLayout
 
 _LOSS_COPIES = 3
 """A loss computed outside the model gets room for this many copies of the largest output:
@@ -69,7 +69,7 @@ class Backward:
     """The model returned a tensor with a gradient, in a container that we can look into."""
     complete: bool
     """The walk reached every node that saves something."""
-    windows: Sequence[Layout]
+    windows: Sequence[WindowLayout]
 
 
 def read_backward(

@@ -36,6 +36,7 @@ _NO_TEMPORARIES = names("""
 _TEMPORARIES = {
     **dict.fromkeys(_NO_TEMPORARIES, 0),
     **dict.fromkeys(names("Mean NativeBatchNorm ScaledDotProductFlashAttentionForCpu"), 1),
+    **dict.fromkeys(names("Gather Logsumexp"), 1),
     **dict.fromkeys(names("Pow Where"), 2),
 }
 _MAKES_CONTIGUOUS = _MATMULS | _NEEDS_CONTIGUOUS | _RESHAPES | names("NllLoss Select Slice")

@@ -38,7 +38,7 @@ class WindowSizes(NamedTuple):
     """How many reductions' buffers are kept at once."""
 
 
-class Layout(NamedTuple):
+class WindowLayout(NamedTuple):
     """A window as plain data."""
 
     nodes: range
@@ -52,14 +52,14 @@ class Layout(NamedTuple):
 
 @dataclass
 class Window:
-    layout: Layout
+    layout: WindowLayout
     is_open: Callable[[], bool]
     open: Callable[[], None]
     """It may be called early, once backward has reached a node in the window."""
     weights: Sequence[Tensor] = ()
 
 
-def windows_around(layouts: Sequence[Layout], node: int) -> tuple[int, ...]:
+def windows_around(layouts: Sequence[WindowLayout], node: int) -> tuple[int, ...]:
     """Outermost first."""
     return tuple(at for at in reversed(range(len(layouts))) if node in layouts[at].nodes)
 
@@ -67,11 +67,11 @@ def windows_around(layouts: Sequence[Layout], node: int) -> tuple[int, ...]:
 class Gathering:
     """Follows the windows' memory through backward, which runs nodes from the highest down."""
 
-    def __init__(self, layouts: Sequence[Layout], accumulating: bool) -> None:
+    def __init__(self, layouts: Sequence[WindowLayout], accumulating: bool) -> None:
         self.nbytes = 0
         self._accumulating = accumulating
         self._coming = list(layouts)
-        self._open: list[Layout] = []
+        self._open: list[WindowLayout] = []
         self._prefetched = 0
         self._gradients: Counter[object] = Counter()
         self._reductions: deque[int] = deque()
@@ -98,7 +98,7 @@ class Gathering:
                 break
         return peak
 
-    def _begin(self, layout: Layout) -> int:
+    def _begin(self, layout: WindowLayout) -> int:
         sizes = layout.sizes
         self._open.append(layout)
         self.nbytes += sizes.gathered
@@ -109,7 +109,7 @@ class Gathering:
         self._prefetched = sizes.prefetched
         return peak
 
-    def _close(self, layout: Layout) -> int:
+    def _close(self, layout: WindowLayout) -> int:
         sizes = layout.sizes
         self._open.remove(layout)
         self.nbytes -= sizes.gathered
@@ -127,5 +127,5 @@ class Gathering:
         return peak
 
 
-def _end_of(layout: Layout) -> float:
+def _end_of(layout: WindowLayout) -> float:
     return -float("inf") if layout.lasts else layout.nodes.start

@@ -65,3 +65,6 @@ class Placement(NamedTuple):
     """The weight's dimension that is divided."""
     product: Form = WHOLE
     lookup: Form = WHOLE
+
+    def form(self, looks_up: bool) -> Form:
+        return self.lookup if looks_up else self.product

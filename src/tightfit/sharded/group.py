@@ -16,6 +16,9 @@ from ..record.state import default_generator
 from ..split import realise_all
 from .cuts import Cut
 
+MOVE_COPIES = 3
+"""The most that a move allocates: its input made contiguous, its result, and a copy on the way."""
+
 
 class Move(Enum):
     NOTHING = auto()
@@ -118,8 +121,9 @@ class _Move(torch.autograd.Function):
     ) -> Tensor:
         moved = group.run(there, tensor, cut)
         ctx.way_back, ctx.reads_only = (group, cut, back, there), True
-        # The gradient made contiguous, the collective's result, and a copy on the way.
-        ctx.allocated_bytes = 3 * max(tensor.nbytes, moved.nbytes) * (back is not Move.NOTHING)
+        ctx.allocated_bytes = (
+            MOVE_COPIES * max(tensor.nbytes, moved.nbytes) * (back is not Move.NOTHING)
+        )
         return moved.detach()  # A view could not be written in place.
 
     @staticmethod

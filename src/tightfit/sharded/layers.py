@@ -41,11 +41,11 @@ class Layer(NamedTuple):
         return (*lead, self.weight.shape[self.out_dim])
 
     def result_cut(self, placement: Placement, ranks: int) -> Cut | None:
-        form = placement.lookup if self.looks_up else placement.product
+        form = placement.form(self.looks_up)
         return form.cut_for(self.shape, ranks)
 
     def by_tokens(self, placement: Placement, ranks: int) -> bool:
-        form = placement.lookup if self.looks_up else placement.product
+        form = placement.form(self.looks_up)
         whole_weight = placement.dim is None and form.axis is Axis.TOKENS
         return whole_weight and self.result_cut(placement, ranks) is not None
 

@@ -1,22 +1,16 @@
 """What stands on a model's modules so that its code runs on this rank's parts of the weights."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _torch
-from ..record.state import default_generator
-from ..record.tensors import is_plain, leaves, tensors_in
+from ..record.tensors import leaves
 from ..standins import ForwardStandIn
 from .cuts import Cut, Placement
 from .group import Group, Move
 from .tensor import Sharded, Weight, local_part, whole
-
-_SAMPLES = 4096
 
 
 class Slot(NamedTuple):
@@ -107,40 +101,3 @@ class Crossing:
             )
 
         return _torch.map_tensors(own, output) if any(map(_is_view, leaves(output))) else None
-
-
-class Lockstep:
-    """Tensor-parallel ranks need the same inputs and the same dropout, or gradients go wrong."""
-
-    def __init__(self, group: "dist.ProcessGroup", device: torch.device) -> None:
-        self._group, self._device = group, device
-
-    @_torch.never_compiled
-    def __call__(self, _: nn.Module, args: Any, kwargs: Any) -> None:
-        devices = dict.fromkeys([torch.device("cpu"), self._device])
-        generators = [default_generator(device) for device in devices]
-        states = [generator.get_state() for generator in generators]
-        inputs = [t for t in tensors_in((args, sorted(kwargs.items()))) if is_plain(t)]
-        digests = [_digest(inputs, _SAMPLES), _digest(states, sum(map(len, states)))]
-        both = torch.tensor([*digests, *(-digest for digest in digests)], device=self._device)
-        dist.all_reduce(both, dist.ReduceOp.MAX, self._group)
-        highest, lowest = both.view(2, 2).tolist()
-        if highest[0] != -lowest[0]:
-            raise ValueError(
-                "Ranks that compute each layer together were given different batches. Read the "
-                "data by layout.data_rank and layout.data_ranks, or pass layout.slice_of(batch)."
-            )
-        for generator, state in zip(generators, states, strict=True):
-            if highest[1] != -lowest[1]:
-                dist.broadcast(state := state.to(self._device), group=self._group, group_src=0)
-                generator.set_state(state.cpu())
-
-
-def _digest(tensors: Sequence[Tensor], samples: int) -> int:
-    digest = 0
-    for tensor in tensors:
-        flat = tensor.detach().flatten()
-        # An odd step does not fall on one column of every row.
-        picked = flat[:: len(flat) // samples | 1].contiguous().cpu().view(torch.uint8)
-        digest = zlib.crc32(repr(tensor.shape).encode() + picked.numpy().tobytes(), digest)
-    return digest

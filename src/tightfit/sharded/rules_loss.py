@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..split import Deferred
 from ..split.extend import require
 from ..split.nodes import autocast_dtype
 from ..split.region import wide_dtype
@@ -52,9 +53,35 @@ def _by_classes(logits: Sharded, target: Tensor) -> Tensor:
     """Only two numbers for each row leave a rank, so the logits can also be split in chunks."""
     local = logits.local.to(wide_dtype(logits.dtype))
     own, foreign = own_indices(target, local.shape[1], logits.group)
-    picked = local.gather(1, own[:, None]).masked_fill(foreign[:, None], 0)
-    pair = torch.cat([local.logsumexp(1, keepdim=True), picked], 1)
+    if isinstance(local, Deferred):
+        pair = _total_and_pick(local, own[:, None])
+    else:
+        pair = _TotalAndPick.apply(local, own[:, None])  # type: ignore[no-untyped-call]
+    pair = pair.masked_fill(torch.stack([torch.zeros_like(foreign), foreign], 1), 0)
     pairs = logits.group.move(pair, Cut(1), Move.GATHER, Move.SLICE)
     totals, picks = pairs.unflatten(1, (-1, 2)).unbind(2)
     losses: Tensor = totals.logsumexp(1) - picks.sum(1)
     return losses
+
+
+def _total_and_pick(logits: Tensor, classes: Tensor) -> Tensor:
+    return torch.cat([logits.logsumexp(1, keepdim=True), logits.gather(1, classes)], 1)
+
+
+class _TotalAndPick(torch.autograd.Function):
+    """Its backward makes one tensor of the logits' size, where autograd's would make five."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, classes: Tensor) -> Tensor:
+        pair = _total_and_pick(logits, classes)
+        ctx.save_for_backward(logits, classes, pair)
+        ctx.reads_only, ctx.allocated_bytes = True, logits.nbytes + 2 * pair.nbytes
+        return pair
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        logits, classes, pair = ctx.saved_tensors
+        shares = (logits - pair[:, :1]).exp_()
+        # A graph of this backward has saved the exponentials.
+        shares = shares * gradient[:, :1] if shares.requires_grad else shares.mul_(gradient[:, :1])
+        return shares.scatter_add_(1, classes, gradient[:, 1:]), None

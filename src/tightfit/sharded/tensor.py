@@ -19,6 +19,8 @@ class Sharded(Tensor):
     cut: Cut | None
     """None only for the weight of a layer that is itself replicated."""
     group: Group
+    lent: list[tuple[Tensor, int]]
+    """For each gathered copy that a view was taken of: a watch on its writes, and their count."""
     use: ClassVar[Callable[[Any, Any, dict[str, Any]], Any]]
     """What a torch function does with one. ``uses.py`` provides it."""
 
@@ -30,6 +32,7 @@ class Sharded(Tensor):
             # A custom Function then leaves its node on the result, by which it can be refused.
             wrapper.requires_grad = local.requires_grad
         wrapper.local, wrapper.cut, wrapper.group = local, cut, group
+        wrapper.lent = []
         return wrapper
 
     @classmethod
@@ -41,6 +44,10 @@ class Sharded(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: object, **__: object) -> NoReturn:  # type: ignore[override]
         refuse(f"{func}, called from C++ or TorchScript")
+
+    def require_current(self) -> None:
+        if any(_torch.version(watch) != count for watch, count in self.lent):
+            refuse("a write through a view that needed all of it")
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         """Printing on one rank must not wait for the others."""
@@ -72,6 +79,7 @@ def whole(item: Any) -> Any:
     """For work that every rank does alike."""
     if not isinstance(item, Sharded):
         return item
+    item.require_current()
     if item.cut is None:
         return item.local
     return item.group.move(item.local, item.cut, Move.GATHER, Move.SLICE)
