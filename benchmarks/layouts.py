@@ -25,14 +25,12 @@ MIB = 2**20
 MODELS = {
     "llama": partial(workloads.llama, vocab=8000, batch=4, length=512, layers=6),
     "wide llama": partial(workloads.llama, vocab=4000, batch=2, length=128, width=1024, layers=4),
-    "bert": partial(workloads.bert, batch=8, layers=6),
 }
 JOINT, TWO_STAGE = "tightfit", "two stages"
 _RANKS = 2
 _SECONDS = 3600
 _SHARES = 0, 0.5, 1
-_COLUMNS = r"(q|k|v|gate|up)_proj|query|key|value|intermediate\.dense"
-_ROWS = r"(o|down)_proj|output\.dense"
+_COLUMNS, _ROWS = "(q|k|v|gate|up)_proj", "(o|down)_proj"
 
 
 class Job:
@@ -102,13 +100,30 @@ def _built(name, how):
         return None
 
 
+def _least_for_two_stages(name):
+    try:
+        Job(name, (TWO_STAGE, 1))
+    except tightfit.BudgetError as error:
+        return error.minimum_bytes
+    raise AssertionError("a budget of one byte was accepted")
+
+
 def _peaks(name, hows):
     """Each is measured after a first job of its kind has loaded the code that it needs."""
     meter.exact_allocator()
-    for how in dict(reversed(hows)).items():
-        if job := _built(name, how):
+    peaks, loaded = [], set()
+    for how in hows:
+        job = _built(name, how)
+        if (
+            job
+            and (kind := (job.layout.mesh if job.layout else (how[0], bool(how[1])))) not in loaded
+        ):
+            loaded.add(kind)
             job.step()
-    return [job.peak_bytes() if (job := _built(name, how)) else 0 for how in hows]
+            job.step()
+            job = _built(name, how)
+        peaks.append(job.peak_bytes() if job else 0)
+    return peaks
 
 
 def _times(name, hows, rounds):
@@ -141,13 +156,15 @@ def _highest_peaks(name, hows, megabits=None):
 
 
 def beside_peers(name, rounds, megabits):
-    """For three budgets: the fastest peer that fits, and then both searches.
+    """For four budgets: the fastest peer that fits, and then both searches.
 
     Each is (how, peak, seconds, predicted seconds, layout), or None if it does not fit. The budgets
-    are the lowest and the median peak of the peers, and twice the highest.
+    are the lowest and the median peak of the peers, twice the highest, and the least that two
+    stages accept.
     """
     peaks = _highest_peaks(name, list(product(("DDP", "FSDP2", "TP"), _SHARES)))
     budgets = min(peaks.values()), statistics.median_low(peaks.values()), 2 * max(peaks.values())
+    budgets = sorted([*budgets, _launch(_least_for_two_stages, name)[0]])
     searches = list(product((JOINT, TWO_STAGE), budgets))
     ours = _highest_peaks(name, searches, megabits)
     times = _launch(_times, name, [*peaks, *searches], rounds, megabits=megabits)[0]
