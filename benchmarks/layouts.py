@@ -170,7 +170,8 @@ def beside_peers(name, rounds, megabits):
     times = _launch(_times, name, [*peaks, *searches], rounds, megabits=megabits)[0]
     for budget in budgets:
         fitting = (how for how, peak in peaks.items() if peak <= budget)
-        hows = min(fitting, key=lambda how: times[how][0]), (JOINT, budget), (TWO_STAGE, budget)
+        best = min(fitting, key=lambda how: times[how][0], default=None)
+        hows = best, (JOINT, budget), (TWO_STAGE, budget)
         yield (
             budget,
             [(how, (peaks | ours)[how], *times[how]) if how in times else None for how in hows],
