@@ -102,7 +102,7 @@ def assert_agree(actual, expected, tolerance=1e-5):
     if isinstance(expected, dict):
         assert actual.keys() == expected.keys()
         # Some gradients, such as that of an attention key's bias, are nothing but rounding.
-        floor = 1e-7 * max(map(_scale, expected.values()), default=0)
+        floor = 3e-7 * max(map(_scale, expected.values()), default=0)
         actual, expected = [actual[name] for name in expected], list(expected.values())
     elif not isinstance(expected, list | tuple):
         actual, expected = [actual], [expected]

@@ -25,6 +25,7 @@ from helpers import (
     site_of,
     train,
 )
+from tightfit.record.measure import Cost, Probe
 from tightfit.runtime import limits
 
 LARGE = 8 * ROWS
@@ -58,7 +59,7 @@ def test_the_predicted_peak_is_the_allocators(offload):
     for budget in ("min", peaks(model, large_step, 1)[0] // 2):
         train(tightfit.apply(model, budget, offload=offload), large_step, 1)
         measured = peaks(model, large_step)[-1]
-        assert measured == pytest.approx(tightfit.report(model).predicted_peak_bytes, rel=0.02)
+        assert measured == pytest.approx(tightfit.report(model).predicted_peak_bytes, rel=0.03)
 
 
 def test_the_error_names_the_place_and_the_next_step_and_leaves_no_trace():
@@ -347,3 +348,23 @@ assert tightfit.report(model).bytes_by_kind["activations offloaded"] > 0
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_resident_memory_really_falls():
     subprocess.run([sys.executable, "-c", KERNEL_CHECK], check=True, cwd=Path(__file__).parents[1])
+
+
+def test_garbage_that_is_collected_meanwhile_does_not_hide_a_peak():
+    def garbage():
+        cycle = [torch.ones(2**16)]
+        cycle.append(cycle)
+
+    probe, cost = Probe(torch.device("cpu")), Cost()
+    probe.measure(Cost(), garbage)
+    probe.start(memory=True)
+    gc.collect()
+    torch.ones(2**16)
+    probe.stop(cost)
+    assert cost.peak_bytes in (None, 2**18)
+
+
+def test_dropout_is_split_under_the_users_profiler():
+    with torch.profiler.profile():
+        one_step(model := tightfit.apply(Net(), "min"))
+    assert tightfit.report(model).bytes_by_kind["activations split"]

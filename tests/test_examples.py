@@ -49,7 +49,7 @@ def compare(train, model, share, tolerance=1e-4):
     budget = round(weight_bytes(model) + share * (peak - weight_bytes(model)))
     assert allocator_peak(ours, lambda model: results.append(train(model, budget))) <= budget
     assert results[1] == pytest.approx(results[0], rel=tolerance, abs=tolerance)
-    assert tightfit.report(ours).calls_by_mode["cautious"]
+    assert tightfit.report(ours).mode != "plain"
     return budget, results[0], plain
 
 
@@ -58,11 +58,13 @@ def test_every_example_is_tested():
     assert len(NAMES) == 6 and all(name in tested for name in NAMES)
 
 
-def test_lora_trainer_with_autocast(gpt2):
+def test_lora_trainer_with_autocast():
     def train(model, budget):
         return example("lora_trainer").train(model, budget, steps=2, most_words=80)
 
-    compare(train, with_adapters(copy.deepcopy(gpt2)), 0.5, tolerance=5e-3)
+    # A CPU without bf16 instructions takes minutes for the pretrained width.
+    narrow = hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=8, n_head=2, n_layer=2))
+    compare(train, with_adapters(narrow), 0.5, tolerance=5e-3)
 
 
 def test_lora_trainer_resumes_with_the_budget_applied_before_the_adapters(gpt2, tmp_path):

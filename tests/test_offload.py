@@ -203,7 +203,7 @@ def test_a_storage_moves_once_and_weights_never(late_host, free_links, monkeypat
 def test_a_slow_disk_costs_time_and_not_memory(free_links, monkeypatch):
     model = Net(depth=6)
     budget = allocator_peak(model) * 7 // 10
-    tightfit.apply(model, budget, offload=True)
+    tightfit.apply(model, budget, offload=True, split=False)
     threads = set()
 
     def slow(call):

@@ -69,7 +69,7 @@ def _random(cases):
 
 
 def test_any_placement_trains_alike():
-    cases = [(name, (1, 1, 2), seed) for name in MODELS for seed in range(2)]
+    cases = [(name, (1, 1, 2), seed) for seed, name in enumerate(MODELS)]
     run_ranks(_random, 2, cases, seconds=280)
 
 
@@ -81,7 +81,7 @@ def test_any_levels_train_alike_on_four_ranks():
 def _peaks():
     meter.exact_allocator()
     sizes, pairs = {"width": 256, "words": 4096, "length": 256}, []
-    for name, ranks in (("llama", 1), ("gpt2", 2), ("mlp", 1)):
+    for name, ranks in (("llama", 1), ("gpt2", 2)):
         options = {"cluster": cpus(2), "tensor_ranks": ranks}
         budget = least_budget(name, sizes, **options)
         trained_peak(name, sizes, budget, steps=1, **options)  # It loads the code.

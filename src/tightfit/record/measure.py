@@ -1,9 +1,11 @@
 """Measures the seconds and the peak bytes of operators and backward nodes as they really run."""
 
+import gc
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -101,6 +103,21 @@ def predicted_bytes(
     return sum(result.numel() * result.itemsize for result in results)
 
 
+def _collected() -> int:
+    return sum(generation["collected"] for generation in gc.get_stats())
+
+
+@contextmanager
+def not_collecting() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Probe:
     """Measures one stretch of work at a time, and leaves the user's peak statistics alone."""
 
@@ -109,6 +126,7 @@ class Probe:
         self._logging = False
         self._counters: tuple[int, int, int] | None = None
         self._started = 0.0
+        self._collected = 0
 
     def start(self, memory: bool) -> None:
         self._logging, self._counters = False, None
@@ -116,7 +134,7 @@ class Probe:
             torch.cuda.current_stream(self._device).synchronize()
             self._counters = self._cuda_counters() if memory else None
         elif memory:
-            self._logging = _torch.start_cpu_allocation_log()
+            self._logging, self._collected = _torch.start_cpu_allocation_log(), _collected()
         self._started = time.perf_counter()
 
     def stop(self, cost: Cost) -> None:
@@ -129,6 +147,8 @@ class Probe:
             for nbytes in _torch.stop_cpu_allocation_log():
                 live += nbytes
                 peak = max(peak, live)
+            if _collected() != self._collected:  # What the collector freed has hidden the peak.
+                return
         elif self._counters:
             # Both bound the peak from above: all that was allocated, and the all-time peak.
             live, _, total = self._counters
@@ -139,14 +159,15 @@ class Probe:
         cost.peak_bytes = max(cost.peak_bytes or 0, peak)
 
     def measure(self, cost: Cost, work: Callable[[], T]) -> T:
-        self.start(memory=cost.peak_bytes is None)
-        try:
-            with _torch.compactable_cpu_allocation_log(self._logging):
-                result = work()
-        except BaseException:
-            self.stop(Cost())
-            raise
-        self.stop(cost)
+        with not_collecting():
+            self.start(memory=cost.peak_bytes is None)
+            try:
+                with _torch.compactable_cpu_allocation_log(self._logging):
+                    result = work()
+            except BaseException:
+                self.stop(Cost())
+                raise
+            self.stop(cost)
         return result
 
     def _cuda_counters(self) -> tuple[int, int, int]:

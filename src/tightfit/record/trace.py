@@ -195,7 +195,7 @@ class Trace:
             return max(0, cost.peak_bytes - new_bytes)
         # Memory cannot be measured under the user's own profiler.
         if facts_of(known.func).routine:  # Its chunk, and a half-precision cast of its inputs.
-            return max(2 * new_bytes, cost.sizes[-2] + sum(cost.sizes[:-2]) // 2)
+            return max(2 * new_bytes, sum(cost.sizes[-2:-1]) + sum(cost.sizes[:-2]) // 2)
         return 2 * new_bytes
 
     def graph(self, accumulating: bool, pessimistic: bool = False) -> Graph:

@@ -1,10 +1,11 @@
 """Counts a model's calls by how they ran, and the time that planning has taken."""
 
-import gc
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from ..record.measure import not_collecting
 
 
 class Tally:
@@ -15,11 +16,9 @@ class Tally:
     @contextmanager
     def planning(self) -> Iterator[None]:
         """Planning makes millions of tuples and no cycles, and collecting would double its time."""
-        began, enabled = time.perf_counter(), gc.isenabled()
-        gc.disable()
+        began = time.perf_counter()
         try:
-            yield
+            with not_collecting():
+                yield
         finally:
-            if enabled:
-                gc.enable()
             self.planning_seconds += time.perf_counter() - began
