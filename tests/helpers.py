@@ -16,6 +16,7 @@ from tightfit import _torch
 from tightfit.manual.traffic import traffic_on
 from tightfit.manual.wrapper import MarkedForward
 from tightfit.record.tensors import arguments_tensors
+from tightfit.wrapper import BudgetedForward
 
 ROWS, WIDTH = 256, 64  # Activations of 64 KiB: large enough to offload.
 
@@ -132,7 +133,7 @@ def splits_of(model):
 
 
 def site_of(model):
-    return model.forward.controller.site
+    return BudgetedForward.within(model)[0].controller.site
 
 
 def allocator_peak(model, step=one_step):

@@ -22,6 +22,7 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _get_current_dispatch_mode,
+    _get_current_dispatch_mode_stack,
     _pop_mode_temporarily,
 )
 from torch.utils._pytree import tree_map_only
@@ -80,6 +81,7 @@ def current_stream_id(device: torch.device) -> int:
 def load_lazy_parts() -> None:
     """Import what a dispatch mode imports on first use, so that no training step pays for it."""
     importlib.import_module("torch._dynamo")
+    importlib.import_module("torch._inductor.output_code")
 
 
 def never_compiled(function: F) -> F:
@@ -146,6 +148,7 @@ without_function_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTo
 """Also switches off the ``__torch_function__`` of tensor subclasses."""
 
 
+dispatch_modes: Callable[[], list[Any]] = _get_current_dispatch_mode_stack
 dispatch_depth: Callable[[], int] = _C._len_torch_dispatch_stack
 
 
@@ -411,10 +414,6 @@ def quiet_fakes() -> Iterator[None]:
         yield
     finally:
         logger.disabled = before
-
-
-def is_compiled(module: torch.nn.Module) -> bool:
-    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

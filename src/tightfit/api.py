@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from . import _torch
+from ._torch_compile import rewrap
 from ._torch_fsdp import unwatch
 from .distributed.parallelism import unwrapped
 from .manual.rules import Policy, parse_policy
@@ -75,6 +76,7 @@ def apply(
     if weights.device is not None and weights.device.type != "meta":
         controller.prepare(managed, weights.device)
     BudgetedForward.install(managed).use(controller)
+    rewrap(model)
     set_marks_within(model, "apply", marks)
     return model
 
@@ -88,6 +90,7 @@ def remove(model: Model) -> Model:
         require_module(model)
     if wrapper := BudgetedForward.of(unwrapped(model)):
         wrapper.uninstall()
+    rewrap(model)
     unwatch(model)
     clear_marks(model.modules())
     close_shared_stores()

@@ -12,7 +12,8 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from . import _torch
+from . import _torch, compiling
+from ._torch_compile import Callback, passed_over, swap_callback
 from .runtime.controller import Controller
 
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -46,22 +47,34 @@ class Entry:
     """Stands on a module in place of the method through which it is called."""
 
     def __init__(self, module: nn.Module, owner: Owner) -> None:
+        # Without these, `module.compile()` would trace into the entry.
+        self.__name__, self.__code__ = _torch.CALL_METHOD, Entry.__call__.__code__
         self._module, self.owner = module, weakref.ref(owner)
         self.displaced: Entry | None = None
         """That of a larger model, which this module is a part of."""
         self._key = object()
 
+    @passed_over
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self._module
-        call = _plain_call(module)
         if torch.compiler.is_compiling():
-            return call(*args, **kwargs)
-        owner = self.owner()
+            return _plain_call(self._module)(*args, **kwargs)
+        callback = swap_callback(None)
+        try:
+            return self._enter(callback, args, kwargs)
+        finally:
+            swap_callback(callback)
+
+    def _enter(self, callback: Callback, args: Any, kwargs: dict[str, Any]) -> Any:
+        module, owner = self._module, self.owner()
+        call = _plain_call(module)
+        if callback is None and compiling.is_cut_out(module):
+            return compiling.run_block(module, call, args, kwargs)
         if owner is None or owner.controller is None or vars(module).get("forward") is owner:
-            return call(*args, **kwargs)
+            return compiling.compiled(callback, call, *args, **kwargs)
+        cuts = owner.controller.options.split
+        run = partial(compiling.run_model, callback, module, call, args, kwargs, cuts)
         if module is not owner.model and _is_borrowed():
-            return call(*args, **kwargs)
-        run = partial(call, *args, **kwargs)
+            return run()
         return owner.controller(owner.model, run, args, kwargs, self._key)
 
     def __reduce__(self) -> tuple[Any, ...]:

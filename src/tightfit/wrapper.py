@@ -1,6 +1,5 @@
 """The object that stands in for a model's ``forward``."""
 
-import warnings
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import compiling
+from ._torch_compile import Callback, passed_over, swap_callback, taken_apart
 from .entries import close_entry, open_entry, parts_of
 from .options import Options
 from .runtime import optimizers
@@ -17,6 +18,11 @@ from .standins import ForwardStandIn, refuse_replicas
 
 # Pickles of a model that has a budget refer to it under this name.
 _refuse_replicas = refuse_replicas
+
+_GRAPH_BREAK = (
+    "tightfit has to run outside the graph. With fullgraph=True, compile the module that has the "
+    "budget, and not a function around it."
+)
 
 
 class BudgetedForward(ForwardStandIn):
@@ -31,6 +37,7 @@ class BudgetedForward(ForwardStandIn):
         super().__init__(model, inner)
         self.controller: Controller | None = None
         self._parts: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._inner_parts: tuple[object, tuple[Any, Any] | None] = None, None
         self.use(Controller(options) if options else None)
 
     @staticmethod
@@ -67,21 +74,34 @@ class BudgetedForward(ForwardStandIn):
         for part in parts:
             open_entry(part, self)
 
+    @passed_over
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.controller is None or torch.compiler.is_exporting():
-            return self.__wrapped__(*args, **kwargs)
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._call_uncompiled)(args, kwargs)
-        run = partial(self.__wrapped__, *args, **kwargs)
-        return self.controller(self.model, run, args, kwargs, "forward")
+            if self.controller and torch.is_grad_enabled() and not torch.compiler.is_exporting():
+                outside = torch.compiler.disable(_call, recursive=False, reason=_GRAPH_BREAK)
+                return outside(self, args, kwargs)
+            # Dynamo cannot trace the making of a bound method.
+            return (self.inner or partial(type(self.model).forward, self.model))(*args, **kwargs)
+        callback = swap_callback(None)
+        try:
+            if self.inner is not None and (parts := self._compiled_inner()):
+                return parts[0](self, parts[1], args, kwargs)
+            return self._manage(callback, self.__wrapped__, args, kwargs)
+        finally:
+            swap_callback(callback)
 
-    def _call_uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        warnings.warn(
-            "A model under tightfit runs uncompiled, because torch.compile around it is not "
-            "supported yet. Call tightfit.remove(model) to compile it instead.",
-            stacklevel=1,
-        )
-        return self(*args, **kwargs)
+    def _compiled_inner(self) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+        """After ``model.forward = torch.compile(model.forward)``, the compiler goes around us."""
+        if self._inner_parts[0] is not self.inner:
+            parts = taken_apart(self.inner)
+            self._inner_parts = self.inner, parts and (parts[0](_within_compile), parts[1])
+        return self._inner_parts[1]
+
+    def _manage(self, callback: Callback, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        controller = None if torch.compiler.is_exporting() else self.controller
+        cuts = controller is not None and controller.options.split
+        run = partial(compiling.run_model, callback, self.model, forward, args, kwargs, cuts)
+        return controller(self.model, run, args, kwargs, "forward") if controller else run()
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = self.controller.options if self.controller else None
@@ -90,3 +110,16 @@ class BudgetedForward(ForwardStandIn):
 
     def __setstate__(self, parts: list[nn.Module]) -> None:
         self._enter_by(parts)
+
+
+def _call(wrapper: BudgetedForward, args: Any, kwargs: dict[str, Any]) -> Any:
+    return wrapper(*args, **kwargs)
+
+
+@passed_over
+def _within_compile(wrapper: BudgetedForward, forward: Any, args: Any, kwargs: Any) -> Any:
+    callback = swap_callback(None)
+    try:
+        return wrapper._manage(callback, forward, args, kwargs)
+    finally:
+        swap_callback(callback)

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch_distributed as private
 from .._torch import base_of
+from .._torch_compile import inner_module, is_wrapper
 from .._torch_fsdp import Unit, is_sharded, outermost_sharded
 from ..record.tensors import bytes_on, leaves
 from ..split import Deferred, pass_leaves
@@ -50,7 +51,12 @@ class Callers:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """DDP's own forward only communicates, so it is the model inside that is managed."""
+    """DDP's own forward only communicates, and a compiled module's only switches Dynamo on.
+
+    So it is the model inside that is managed.
+    """
+    if is_wrapper(model):
+        return unwrapped(inner_module(model))
     return unwrapped(model.module) if isinstance(model, DistributedDataParallel) else model
 
 

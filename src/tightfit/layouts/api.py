@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from .. import _torch
+from .._torch_compile import is_compiled
 from ..api import apply, require_module
 from ..communication import network
 from ..communication.agreement import from_every_rank, require_group
@@ -195,7 +195,7 @@ def _request(
         )
     options = parse_options(budget, offload, None, wishes.split)
     require_replaceable(model, "parallelize")
-    if any(map(_torch.is_compiled, model.modules())):
+    if any(map(is_compiled, model.modules())):
         raise ValueError("The search cannot see into compiled modules. Compile after parallelize.")
     if BudgetedForward.within(model):
         raise ValueError("The model has a budget already. Call tightfit.remove(model) first.")

@@ -13,12 +13,15 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .compiled import Compiled
 from .routines import Routine
-from .tensors import arguments_tensors, is_plain
+from .tensors import arguments_tensors, is_plain, is_weight, size_of
 
 T = TypeVar("T")
 
 _MOST_COSTS = 8192
+_SAVED_COPIES = 16
+"""A guess at a compiled block's results, in the size of its largest input."""
 
 
 @dataclass(slots=True)
@@ -93,6 +96,9 @@ def predicted_bytes(
     """The size of an operator's results, found without running it, if torch can tell."""
     if isinstance(func, Routine):
         return None
+    if isinstance(func, Compiled):
+        activations = (t for t in arguments_tensors(args) if not is_weight(t))
+        return _SAVED_COPIES * max(map(size_of, activations), default=0)
     try:
         meta_kwargs = {name: _on_meta(argument) for name, argument in kwargs.items()}
         if "device" in kwargs:

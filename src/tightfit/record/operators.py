@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from .. import _torch
+from .compiled import Compiled
 from .routines import Routine
 
 
@@ -65,6 +66,8 @@ _UNDECLARED_WRITES = {
 
 # Collectives go on using their tensors from other threads and streams after they return.
 _ASYNCHRONOUS_NAMESPACES = names("c10d _c10d_functional c10d_functional _dtensor fsdp symm_mem")
+_INDUCTORS_NAMESPACES = names("inductor mkl mkldnn prims")
+_SIZED_BY_DATA = names("nonzero masked_select repeat_interleave unique_dim _unique2 bincount")
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,14 +94,24 @@ class Facts:
     awaits: bool = False
     """It ends a functional collective."""
     routine: bool = False
+    compiled: bool = False
+    obstacle: str = ""
+    """Why a compiled graph cannot be replayed, with what the user can do about it."""
     dynamic: bool = False
     """The data may decide its result's size, or it hands a number to Python."""
+
+    @property
+    def writes_result(self) -> bool:
+        """Otherwise its writes are side effects, which a replay goes without."""
+        return bool(self.writes) and not (self.batch_norm or self.compiled)
 
 
 @cache
 def facts_of(func: _torch.Operator) -> Facts:
     if isinstance(func, Routine):
         return Facts(func.name, replayable=True, random=func.random, heavy=True, routine=True)
+    if isinstance(func, Compiled):
+        return _facts_of_graph(func)
     schema = _torch.schema(func)
     if schema is None:
         return Facts(str(func))
@@ -133,6 +146,41 @@ def facts_of(func: _torch.Operator) -> Facts:
         awaits=name == "_c10d_functional::wait_tensor",
         dynamic=torch.Tag.dynamic_output_shape in func.tags or name == "_local_scalar_dense",
     )
+
+
+def _facts_of_graph(func: Compiled) -> Facts:
+    communicates = any(space in _ASYNCHRONOUS_NAMESPACES for space, _ in func.calls)
+    unknown = sorted(".".join(call) for call in func.calls if not _is_replayable_call(*call))
+    obstacle = ""
+    if func.on_cuda_graphs:
+        obstacle = (
+            'CUDA graphs, which mode="reduce-overhead" and "max-autotune" turn on, keep all that '
+            'compiled code saves. Use the default mode or "max-autotune-no-cudagraphs".'
+        )
+    elif unknown or func.adds_in_any_order:
+        cause = f"calls {unknown[0]}" if unknown else "adds in no fixed order"
+        obstacle = (
+            f"A compiled graph {cause}, so nothing in it can be recomputed. Allow offloading, or "
+            "keep that part out of the graph with torch.compiler.disable."
+        )
+    return Facts(
+        func.name,
+        replayable=not obstacle,
+        writes=tuple((position, "") for position in func.written),
+        random=True,
+        heavy=True,
+        asynchronous=communicates or func.on_cuda_graphs,
+        compiled=True,
+        obstacle=obstacle,
+        dynamic=any(name in _SIZED_BY_DATA for _, name in func.calls),
+    )
+
+
+def _is_replayable_call(namespace: str, name: str) -> bool:
+    if namespace != "aten":
+        return namespace in _INDUCTORS_NAMESPACES
+    overloads = _torch.overloads_of(getattr(torch.ops.aten, name))
+    return all(facts.replayable or facts.is_view for facts in map(facts_of, overloads))
 
 
 def is_dynamic(facts: Facts, tensors: Sequence[torch.Tensor]) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _torch
 from .._torch import Operator, Storage
 from .._torch_distributed import is_dtensor, wraps_local
+from .compiled import Compiled
 from .contexts import RecomputeContext
 from .marks import Mark, Marking, PinKeeper
 from .operators import Facts, facts_of, is_dynamic
@@ -119,6 +120,9 @@ class Recorder(_torch.DispatchMode):
         self._routine_numbers = range(start, _torch.sequence_number())
         return result
 
+    def record_compiled(self, func: Compiled, args: tuple[Any, ...]) -> Any:
+        return self.__torch_dispatch__(func, (), args)
+
     def __torch_dispatch__(
         self,
         func: Operator,
@@ -152,7 +156,7 @@ class Recorder(_torch.DispatchMode):
         replayable = facts.replayable and self.captures and not elsewhere
         if custom:
             storages.last_custom_op = len(self.tape.ops)
-            replayable &= storages.may_replay_in_custom(inputs)
+            replayable &= facts.compiled or storages.may_replay_in_custom(inputs)
         replayable = replayable and self._can_replay(facts, inputs, args)
         if replayable:
             self._capture(op, facts, args, kwargs)
@@ -176,7 +180,7 @@ class Recorder(_torch.DispatchMode):
             if not storages.is_armed(tensor) and (cell := storages.cells.get(id(storage))):
                 storages.after_read(cell, tensor, storage, trusted=facts.replayable)
         # No budget is tight enough for a scalar such as float8's max-abs to be worth recomputing.
-        if replayable and self._planned and not (facts.routine or written):
+        if replayable and self._planned and not (facts.routine or facts.compiled or written):
             replayable = not _is_scalar_summary(result, tensors)
         self._take_results(op, facts, result, inputs, written, replayable)
         if facts.asynchronous:
@@ -255,7 +259,7 @@ class Recorder(_torch.DispatchMode):
         # Its input would have to stay as a root, beside a result that saves nothing by waiting.
         if facts.saves_result and self.storages.is_confined(inputs[0][1]):
             return False
-        if facts.writes and not facts.batch_norm and not self._owns(args[0]):
+        if facts.writes_result and not self._owns(args[0]):
             return False
         if facts.heavy or facts.batch_norm:
             return current_settings() == self.tape.settings
@@ -274,8 +278,10 @@ class Recorder(_torch.DispatchMode):
         op.args = tuple([self._describe(a, reads, blind and not at) for at, a in enumerate(args)])
         if kwargs:
             op.kwargs = {name: self._describe(a, reads, False) for name, a in kwargs.items()}
+        if isinstance(op.func, Compiled):
+            op.kwargs = {"again": op.func.graph()}
         op.reads = tuple(reads)
-        if facts.writes and not facts.batch_norm and isinstance(op.args[0], Input):
+        if facts.writes_result and isinstance(op.args[0], Input):
             op.overwrites = op.args[0].value
         op.grad_enabled = torch.is_grad_enabled()
         if facts.random:

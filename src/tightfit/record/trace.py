@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch.nn import Parameter
 
 from .._torch import Operator
+from .._torch_compile import NODE_NAME
 from ..graph import Graph, Op, Pin, Stage, Value
 from .backward import Backward, BackwardNode
 from .gradients import node_bytes
@@ -22,6 +23,7 @@ from .windows import windows_around
 
 _REPLAY_SECONDS = 25e-6
 """The host's time for rebuilding an operator's arguments."""
+_SAVED_PER_WORKING = 4
 
 
 class Signature(NamedTuple):
@@ -105,6 +107,12 @@ class Trace:
         self.has_by_products = bool(saves) and by_products > max(live_bytes, default=0) / 100
         self.predictable = backward.visible and not any(op.dynamic for op in tape.ops)
         """Whether the arguments alone seem to decide its size, and its outputs can be followed."""
+        self.is_compiled = any(node.name == NODE_NAME for node in backward.nodes)
+        self.obstacles = [
+            *dict.fromkeys(filter(None, (facts_of(op.func).obstacle for op in tape.ops)))
+        ]
+        graphs = (op.new_bytes for op in tape.ops if facts_of(op.func).compiled)
+        self.largest_graph_bytes = max(graphs, default=0)
         self._node_numbers = [op.node_number for op in tape.ops]
         staged = [node for node in backward.nodes if node.uses]
         self.stage_ops = [self._op_of(node.number) for node in staged]
@@ -119,6 +127,10 @@ class Trace:
                 first, end = (bisect_right(self._node_numbers, n) for n in (node.number, last + 1))
                 before = live_bytes[first] - tape.ops[first].new_bytes if first < end else 0
                 node.working_bytes = max(live_bytes[first:end], default=0) - before
+                if graphs := [n for n in range(first, end) if facts_of(tape.ops[n].func).compiled]:
+                    # It works from what it has saved, and rebuilds only what forward let go of.
+                    node.working_bytes //= _SAVED_PER_WORKING
+                    node.working_bytes += max(map(self.workspace_bytes, graphs))
 
     def _reads(self, inputs: list[int], replayable: bool) -> tuple[int, ...]:
         """Forward holds an operator's roots before it turns out that it will never be replayed."""
@@ -196,7 +208,7 @@ class Trace:
         # Memory cannot be measured under the user's own profiler.
         if facts_of(known.func).routine:  # Its chunk, and a half-precision cast of its inputs.
             return max(2 * new_bytes, sum(cost.sizes[-2:-1]) + sum(cost.sizes[:-2]) // 2)
-        return 2 * new_bytes
+        return new_bytes // 2 if facts_of(known.func).compiled else 2 * new_bytes
 
     def graph(self, accumulating: bool, pessimistic: bool = False) -> Graph:
         """The graph as measured so far, with no bases and no links."""

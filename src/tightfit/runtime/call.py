@@ -338,6 +338,7 @@ class Call:
             for handle in self._live_handles(self._next_stage - 1):
                 handle.storage = None
 
+    @_torch.hidden_from_dynamo
     def _end_backward(self) -> None:
         holdings = self.holdings
         self._unserve()
@@ -382,6 +383,7 @@ class _NodeTimer:
         self._call, self._probe, self._cost, self._stage = call, probe, cost, stage
         self._running = False
 
+    @_torch.hidden_from_dynamo
     def start(self, _: Sequence[Tensor | None]) -> None:
         if (call := self._call()) and self._stage is not None:
             call.reach(self._stage)  # First, so that replays are not counted as the node's work.
@@ -389,6 +391,7 @@ class _NodeTimer:
         if self._running:
             self._probe.start(memory=True)
 
+    @_torch.hidden_from_dynamo
     def stop(self, *_: Sequence[Tensor | None]) -> None:
         if self._running:
             self._probe.stop(self._cost)

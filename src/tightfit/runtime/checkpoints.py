@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import torch
 
 from .. import _torch
+from ..record.diversion import Diversion
 
 
 class _Thread(threading.local):
@@ -18,9 +19,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_lock = threading.Lock()
-_users = 0
-_restore: list[Callable[[], None]] = []
 
 
 def _skips() -> bool:
@@ -30,21 +28,16 @@ def _skips() -> bool:
     return True
 
 
+_DIVERSION = Diversion(lambda: _torch.divert_checkpoints(_skips))
+
+
 @contextmanager
 def skipping_checkpoints(notice: Callable[[], None]) -> Iterator[None]:
     """On this thread only. ``notice`` is called for each checkpoint that is skipped."""
-    global _users
     outer = _thread.notice
-    with _lock:
-        if not _restore:
-            _restore.append(_torch.divert_checkpoints(_skips))
-        _users += 1
-    try:
-        _thread.notice = notice
-        yield
-    finally:
-        _thread.notice = outer
-        with _lock:
-            _users -= 1
-            if not _users:
-                _restore.pop()()
+    with _DIVERSION:
+        try:
+            _thread.notice = notice
+            yield
+        finally:
+            _thread.notice = outer

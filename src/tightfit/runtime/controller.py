@@ -7,6 +7,7 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ..distributed import alarm
 from ..distributed.partition import Agreement
 from ..options import Options
 from ..record.tensors import differentiable, leaves
+from ..split import idle_splitter
 from .advice import Adviser
 from .arguments import Arguments
 from .atlas import Atlas
@@ -129,6 +131,8 @@ class Controller:
         for route in () if partitioned else routes:
             growth = arguments.growth_over(route.arguments)
             if _fits_twice(site, footprint, route, growth):
+                if self.options.split and route.trace.is_compiled:
+                    run = partial(_with_idle_splitter, site.device, run)
                 if whole_step:  # Each call inside it will be judged on its own.
                     site.outcome, _thread.busy = Outcome(route, footprint), False
                     return run()
@@ -191,6 +195,11 @@ def _fits_twice(site: Site, footprint: Footprint, route: Route, growth: float) -
         return False
     own_bytes = route.plain_bytes + route.new_graph_bytes + trace.outside_bytes
     return 2 * (site.ledger.live_bytes + own_bytes * growth) <= room
+
+
+def _with_idle_splitter(device: torch.device, run: Callable[[], Any]) -> Any:
+    with idle_splitter(device):
+        return run()
 
 
 class _Charge:

@@ -78,7 +78,9 @@ class ForwardPass:
         call, advice = self._call, self.advice
         given, growth = (advice.route.choices, advice.growth) if advice else (trial, 1.0)
         self._on_trial = trial is not None
-        if not call.program or (given and (given.deferred or given.tied)):
+        # Dynamo would compile again for a step that has other function modes.
+        compiled = advice is not None and advice.route.trace.is_compiled
+        if compiled or not call.program or (given and (given.deferred or given.tied)):
             self._steering.splitting = splitting = Splitting(
                 self._site, self._weights, call.accounts, self._holdings, given, growth
             )

@@ -65,6 +65,7 @@ class Wrapped:
         return self._wrap(self._local.unpack())
 
 
+@_torch.hidden_from_dynamo
 def unpack(handle: Packed) -> Tensor:
     return handle.unpack()
 

@@ -13,6 +13,7 @@ from .. import split
 from ..codegen import generate
 from ..graph import Graph, StepKind
 from ..plan import Trial, check
+from ..record import compiled
 from ..record.routines import NAMESPACE
 from .holdings import Holdings
 
@@ -57,7 +58,8 @@ def _execute(blocks: list[str]) -> tuple[str, dict[str, Any]]:
     code = "\n\n\n".join(blocks) + "\n"
     filename = f"<tightfit plan {next(_serial_numbers)}>"
     linecache.cache[filename] = len(code), None, code.splitlines(keepends=True), filename
-    namespace: dict[str, Any] = {"__file__": filename, "aten": torch.ops.aten, NAMESPACE: split}
+    namespace: dict[str, Any] = {"__file__": filename, "aten": torch.ops.aten}
+    namespace |= {NAMESPACE: split, compiled.NAMESPACE: compiled}
     line = 1
     for block in blocks:
         # One function at a time, since compiling them together takes many megabytes.

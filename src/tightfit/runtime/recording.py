@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._torch_distributed import local_of, rewrapping, wraps_local
+from ..record import compiled
 from ..record.recorder import Recorder
 from .handles import Handle, Kept, Packed, Source, Wrapped, unpack
 
@@ -48,7 +49,7 @@ class Recording:
     def running(self) -> Iterator[None]:
         try:
             _thread.recording = self
-            with self.hooks(), self.recorder:
+            with self.hooks(), compiled.DIVERSION, self.recorder:
                 yield
         finally:
             _thread.recording = None

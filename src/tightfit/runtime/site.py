@@ -5,6 +5,7 @@ import os
 import time
 import weakref
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -163,7 +164,7 @@ class Site:
         if copy is not None:
             self.ledger.track(copy)
 
-    def budget_error(self, need: Need, ops: int) -> BudgetError:
+    def budget_error(self, need: Need, ops: int, hints: Sequence[str]) -> BudgetError:
         assert self.limit.budget_bytes is not None
         has_disk = any(isinstance(store, DiskStore) for store in self.stores)
         remedy = (
@@ -183,4 +184,4 @@ class Site:
         # A little more, so that a loss kept from the previous step does not tip it over.
         minimum = self.limit.budget_for(need.nbytes + need.nbytes // 1000 + 4096, ops)
         alarm.note_error()
-        return BudgetError(self.limit.budget_bytes, minimum, need.place, remedy)
+        return BudgetError(self.limit.budget_bytes, minimum, need.place, " ".join([remedy, *hints]))

@@ -43,7 +43,13 @@ def refusal(site: Site, route: Route, footprint: Footprint, need: Need) -> Budge
     # These bytes are room too, so they let still larger tensors stay whole.
     largest_whole = max(0, room) // (_REGION_COPIES - _UNSPLIT_COPIES)
     nbytes = need.nbytes + _UNSPLIT_COPIES * min(route.choices.widest_bytes, largest_whole)
-    return site.budget_error(need._replace(nbytes=nbytes), len(route.trace.signatures))
+    trace, hints = route.trace, list(route.trace.obstacles)
+    if 2 * trace.largest_graph_bytes > trace.saved_bytes:
+        hints.append(
+            "One compiled graph makes most of the activations at once. Compile block by block, or "
+            "compile the module that has the budget and pass split=True, which lets it be cut."
+        )
+    return site.budget_error(need._replace(nbytes=nbytes), len(trace.signatures), hints)
 
 
 class Splitting:

@@ -127,6 +127,7 @@ class _Move(torch.autograd.Function):
         return moved.detach()  # A view could not be written in place.
 
     @staticmethod
+    @_torch.hidden_from_dynamo
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         group, *way = ctx.way_back
         return group.move(gradient, *way), None, None, None, None

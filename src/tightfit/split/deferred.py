@@ -98,6 +98,7 @@ class _Link(torch.autograd.Function):
         return _shell(node)
 
     @staticmethod
+    @_torch.hidden_from_dynamo
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         node = ctx.expression
 

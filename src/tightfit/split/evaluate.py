@@ -62,6 +62,7 @@ class _Split(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @_torch.hidden_from_dynamo
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         region, extent, chunk_rows, scope = ctx.job
         saved, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]

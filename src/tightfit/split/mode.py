@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -57,6 +57,7 @@ class Splitter(TorchFunctionMode):
         finally:
             self._scope.hooks = None
 
+    @_torch.hidden_from_dynamo
     def __torch_function__(
         self, func: Any, types: Sequence[type], args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -189,6 +190,18 @@ class Splitter(TorchFunctionMode):
         leaves = (leaf.tensor for node in self._outputs() for leaf in node.leaves)
         sizes = {t.untyped_storage(): t.nbytes for t in leaves if t.requires_grad or frozen_too}
         return sum(nbytes for storage, nbytes in sizes.items() if id(storage) in self._weights)
+
+
+class _Never:
+    def defers(self, *_: object) -> bool:
+        return False
+
+    ties = defers
+
+
+def idle_splitter(device: torch.device) -> Splitter:
+    """For Dynamo, which would compile again for a step that has other function modes."""
+    return Splitter(cast(Policy, _Never()), device, ())
 
 
 def realise_all(arguments: Sequence[Any], cause: str) -> None:

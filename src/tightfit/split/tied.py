@@ -60,6 +60,7 @@ class _Lookup(torch.autograd.Function):
         return rows, weight.detach()
 
     @staticmethod
+    @_torch.hidden_from_dynamo
     def backward(
         ctx: Any, for_rows: Tensor | None, later: Tensor | None
     ) -> tuple[Tensor | None, None, None]:

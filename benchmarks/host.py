@@ -1,0 +1,77 @@
+"""The host's time for each operator, which is what a GPU would wait for, and the first step's."""
+
+import statistics
+import time
+from functools import partial
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tightfit
+
+from . import meter, peers, workloads
+from .trials import SETTLING_STEPS, Subject, interleaved, warm_peak
+
+_TINY = partial(workloads.llama, vocab=64, batch=2, length=16, width=16, layers=12)
+_ROOMY_BYTES = 2**40
+
+
+class _Counter(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+def per_operator(device, rounds):
+    """Forward's operators, and the seconds that each way adds to a step on tiny tensors."""
+    torch.set_num_threads(1)
+    subjects = {name: Subject(_TINY, device) for name in ("plain", "selective", "fits", "planned")}
+    peers.checkpoint_blocks(subjects["selective"].model, selective=True)
+    subjects["fits"].with_budget(_ROOMY_BYTES, disk=False)
+    plain, planned = subjects["plain"], subjects["planned"]
+    with _Counter() as counter:
+        plain.model(**plain.batch)
+    # The same memory saved: what selective checkpointing keeps is kept, and the rest recomputed.
+    policy = {tightfit.policies.MATMULS: "keep", tightfit.policies.ATTENTION: "keep"}
+    tightfit.checkpoint(peers.blocks_of(planned.model), policy=policy)
+    planned.with_budget(_ROOMY_BYTES, disk=False)
+    samples = {name: [] for name in subjects}
+    for _ in range(SETTLING_STEPS + rounds):
+        for name, subject in subjects.items():
+            samples[name].append(subject.seconds())
+    assert [tightfit.report(subjects[name].model).mode for name in ("fits", "planned")] == [
+        "plain",
+        "planned",
+    ]
+    base = samples.pop("plain")[-rounds:]
+    added = {
+        name: statistics.median(ours - theirs for ours, theirs in zip(own[-rounds:], base, strict=True))
+        for name, own in samples.items()
+    }
+    return counter.count, statistics.median(base), added
+
+
+def where_all_fits(workload, device, rounds):
+    """A step's time over plain's."""
+    meter.caching_allocator()
+    ours = Subject(workload, device).with_budget(_ROOMY_BYTES, disk=False)
+    return interleaved(Subject(workload, device), [{0: ours}], rounds)[0]
+
+
+def plain_peak(workload, device):
+    meter.exact_allocator()
+    return warm_peak(Subject(workload, device))
+
+
+def first_steps(workload, device, nbytes):
+    """The seconds of ``apply`` with the first step, of the second and third, and of a planned one."""
+    meter.caching_allocator()
+    subject = Subject(workload, device)
+    subject.seconds()
+    began = time.perf_counter()
+    subject.with_budget(nbytes, disk=False).seconds()
+    first = time.perf_counter() - began
+    later = [subject.seconds() for _ in range(SETTLING_STEPS + 2)]
+    return first, *later[:2], statistics.median(later[2:])

@@ -1,0 +1,244 @@
+"""torch.compile under a budget. Inductor compiles C++, so models are tiny and share their graphs."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.fsdp import fully_shard
+
+import tightfit
+from helpers import WIDTH, allocator_peak, assert_agree, batch, minimum_bytes, splits_of, train
+from ranks import run_ranks
+
+
+class Block(nn.Module):
+    def __init__(self, p):
+        super().__init__()
+        self.norm, self.p = nn.BatchNorm1d(WIDTH), p
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, hidden):
+        return hidden + self.down(F.dropout(F.gelu(self.up(self.norm(hidden))), self.p))
+
+
+class Model(nn.Module):
+    def __init__(self, depth=6, p=0.1):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.head = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 16 * WIDTH)
+        self.blocks = nn.ModuleList(Block(p) for _ in range(depth))
+
+    def forward(self, hidden):
+        hidden = self.first(hidden)
+        for block in self.blocks:
+            hidden = block(hidden)
+        return F.cross_entropy(self.head(hidden), torch.arange(len(hidden)) % 7)
+
+
+def step(model):
+    loss = model(batch())
+    loss.backward()
+    return loss
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def by_block(model, **options):
+    for block in model.blocks:
+        block.compile(**options)
+    return model
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_compiled_blocks_are_replayed_or_offloaded_bit_for_bit(offload):
+    expected = train(by_block(Model()), step, 3)
+    model = tightfit.apply(by_block(Model()), "min", split=False, offload=offload)
+    torch.testing.assert_close(train(model, step, 3), expected, rtol=0, atol=0)
+    report = tightfit.report(model)
+    assert report.bytes_by_kind["activations offloaded" if offload else "activations recomputed"]
+    assert offload or "compiled.graph" in report.code
+    assert report.predicted_peak_bytes < report.plain_peak_bytes * 0.7
+
+
+def test_the_budget_holds_and_the_loss_is_split():
+    plain = by_block(Model())
+    expected = train(plain, step, 3)
+    plain.zero_grad()
+    budget = allocator_peak(plain, step) * 2 // 3
+    model = by_block(tightfit.apply(Model(), budget))
+    assert_agree(train(model, step, 3), expected, 1e-4)
+    model.zero_grad()
+    assert allocator_peak(model, step) <= budget
+    train(tightfit.apply(model, "min"), step, 2)
+    assert splits_of(model)
+
+
+def test_a_manual_checkpoint_replays_compiled_blocks():
+    expected = train(by_block(Model()), step, 2)
+    model = tightfit.checkpoint(by_block(Model()))
+    torch.testing.assert_close(train(model, step, 2), expected, rtol=0, atol=0)
+
+
+def in_place(model, **options):
+    model.compile(**options)
+    return model
+
+
+def its_forward(model, **options):
+    model.forward = torch.compile(model.forward, **options)
+    return model
+
+
+def in_order(spread, first, budget, model, split=True, **options):
+    if first:
+        return spread(tightfit.apply(model, budget, split=split), **options)
+    return tightfit.apply(spread(model, **options), budget, split=split)
+
+
+def without_prefix(history):
+    def stripped(item):
+        if not isinstance(item, dict):
+            return item
+        return {name.removeprefix("_orig_mod."): stripped(own) for name, own in item.items()}
+
+    return list(map(stripped, history))
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("spread", [torch.compile, in_place, its_forward])
+def test_a_whole_model_is_cut_into_blocks_that_share_one_graph(spread, first):
+    counter, expected = CompileCounterWithBackend("aot_eager"), train(Model(), step, 3)
+    fullgraph = not (first and spread is its_forward)
+    model = in_order(spread, first, "min", Model(), backend=counter, fullgraph=fullgraph)
+    assert_agree(without_prefix(train(model, step, 3)), expected, 1e-4)
+    assert counter.frame_count == 1 and counter.op_count >= 5 and splits_of(model)
+
+
+def test_a_whole_model_on_inductor_holds_a_budget():
+    expected = train(Model(p=0.0), step, 3)
+    budget = allocator_peak(Model(p=0.0), step) * 2 // 3
+    model = tightfit.apply(torch.compile(Model(p=0.0)), budget)
+    assert_agree(without_prefix(train(model, step, 3)), expected, 1e-3)
+    model.zero_grad()
+    assert allocator_peak(model, step) <= budget
+    assert "compiled.graph" in tightfit.report(model).code
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_without_splitting_the_users_graph_stays_whole(first):
+    expected = train(torch.compile(Model(2)), step, 3)
+    model = in_order(torch.compile, first, "min", Model(2), split=False, fullgraph=True)
+    torch.testing.assert_close(train(model, step, 3), expected, rtol=0, atol=0)
+    with pytest.raises(tightfit.BudgetError, match="One compiled graph.*split=True"):
+        step(tightfit.apply(model, "100KiB", split=False))
+
+
+def test_a_model_that_fits_runs_as_the_users_one_graph():
+    counter = CompileCounterWithBackend("aot_eager")
+    model = torch.compile(tightfit.apply(Model(), "1GiB"), backend=counter, fullgraph=True)
+    train(model, step, 4)
+    assert tightfit.report(model).mode == "plain"
+    assert counter.frame_count == 2 and counter.op_count > 6 * 5
+
+
+def test_changing_plans_compile_nothing_again():
+    counter = CompileCounterWithBackend("aot_eager")
+    model = by_block(Model(), backend=counter)
+    least = minimum_bytes(Model())
+    for budget in ("min", 2 * least, 3 * least, "1GiB"):
+        train(tightfit.apply(model, budget), step, 3)
+    assert counter.frame_count == 1 and tightfit.report(model).mode == "plain"
+
+
+def test_torchs_own_modules_are_compiled_and_stay_so_after_remove():
+    counter = CompileCounterWithBackend("aot_eager")
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, 0.0)
+    model = torch.compile(nn.TransformerEncoder(layer, 3), backend=counter, fullgraph=True)
+    tightfit.apply(model, "min")(batch().requires_grad_()).sum().backward()
+    assert counter.frame_count == 1
+    tightfit.remove(model)(batch()).sum().backward()
+    assert counter.frame_count == 2
+
+
+def test_a_compiled_training_step_and_evaluation_work():
+    counter, expected = CompileCounterWithBackend("aot_eager"), train(Model(), step, 3)
+    model = tightfit.apply(Model(), "min")
+    assert_agree(train(model, torch.compile(step, backend=counter), 3), expected, 1e-4)
+    before = counter.op_count
+    with torch.no_grad():
+        assert torch.compile(model, backend=counter, fullgraph=True)(batch()).isfinite()
+    assert before >= 5 and counter.op_count - before > 6 * 5
+
+
+def test_other_lengths_run_on_one_dynamic_graph():
+    def varied(model):
+        for rows in (256, 200, 300, 256, 120):
+            model(batch(rows)).backward()
+
+    expected = train(by_block(Model(), dynamic=True), varied, 1)
+    model = tightfit.apply(by_block(Model(), dynamic=True), "min", split=False)
+    torch.testing.assert_close(train(model, varied, 1), expected, rtol=0, atol=0)
+
+
+@torch.library.custom_op("tightfit_tests::counted", mutates_args=())
+def counted(tensor: torch.Tensor) -> torch.Tensor:
+    CALLS.append(None)
+    return tensor.clone()
+
+
+CALLS = []
+counted.register_fake(torch.empty_like)
+counted.register_autograd(lambda _, gradient: gradient)
+
+
+def test_a_graph_with_a_custom_operator_is_never_replayed_and_the_error_says_so():
+    model = Model(2)
+    for block in model.blocks:
+        block.forward = torch.compile(lambda hidden, up=block.up: counted(up(hidden))[:, :WIDTH] * 2)
+    train(tightfit.apply(model, "min"), step, 2)
+    assert len(CALLS) == 4
+    with pytest.raises(tightfit.BudgetError, match=r"calls tightfit_tests\.counted"):
+        step(tightfit.apply(model, "100KiB"))
+
+
+def _sharded(whole):
+    def built():
+        model = Model(3) if whole else by_block(Model(3))
+        for module in (*model.blocks, model):
+            fully_shard(module)
+        return model
+
+    def gradients(model):
+        torch.manual_seed(1)
+        for _ in range(3):
+            step(model)
+        return [weight.grad.to_local() for weight in model.parameters()]
+
+    if whole:
+        model = tightfit.apply(torch.compile(built(), backend="aot_eager"), "min")
+        assert_agree(gradients(model), gradients(built()), 1e-3)
+    else:
+        model = tightfit.apply(built(), "min", split=False)
+        torch.testing.assert_close(gradients(model), gradients(built()), rtol=0, atol=0)
+    return tightfit.report(model).bytes_by_kind["activations recomputed"]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_it_composes_with_fsdp2(whole):
+    assert all(run_ranks(_sharded, 2, whole, seconds=250))
+
+
+def test_a_copy_of_a_compiled_model_has_its_own_weights():
+    model = torch.compile(tightfit.apply(Model(2), "min"), backend="aot_eager")
+    step(model)
+    twin = copy.deepcopy(model._orig_mod)
+    twin.zero_grad()
+    model.zero_grad()
+    step(twin)
+    assert twin.head.weight.grad is not None and model.head.weight.grad is None
