@@ -4,9 +4,13 @@ import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
+import torch
+
 from tightfit import BudgetError
 
-from . import graphs, layouts, manual, runs, sharded, trials, zeropp
+from . import compiled, graphs, layouts, manual, runs, scaling, sharded, simulated, trials, zeropp
+from . import gpu as on_gpu
+from . import host as on_host
 from . import workflows as scripts
 from .peers import HAND_TUNED, PEERS
 from .workloads import WORKLOADS
@@ -296,10 +300,77 @@ def clusters(options):
         row(size, layout.ranks, round(layout.ranks * share), *cells, f"{gain:.1%}")
 
 
+def compiling(options):
+    """``torch.compile`` around the model under a budget, at the peak of each compiled peer."""
+    header("workload", "plain MiB", "peer", "peer: MiB, time", "tightfit", "tightfit with disk")
+    for workload in options.workloads:
+        plain, peaks = isolated(compiled.peer_peaks, workload)
+        groups = {name: [(peak, False), (peak, True)] for name, peak in peaks.items()}
+        budgets = [budget for group in groups.values() for budget in group]
+        ours = isolated(compiled.budgeted_peaks, workload, budgets)
+        peaks |= dict(zip(budgets, ours, strict=True))
+        groups = {name: [own for own in group if peaks[own]] for name, group in groups.items()}
+        ratios = isolated(compiled.ratios, workload, groups, options.rounds)
+        for name in groups:
+            keys = name, (peaks[name], False), (peaks[name], True)
+            cells = (
+                f"{peaks[k] / MIB:.0f}, {ratios[k]:.2f}" if peaks[k] else "refused" for k in keys
+            )
+            title = name if name == compiled.CHECKPOINTED else f"activation_memory_budget={name}"
+            row(workload, f"{plain / MIB:.0f}", title, *cells)
+
+
+def host(options):
+    """The host's time on tiny tensors, a step where all fits, and the first steps."""
+    operators, plain, added = isolated(on_host.per_operator, options.device, 10 * options.rounds)
+    print(f"A plain step has {operators} forward operators and takes {plain * 1e3:.1f} ms.")
+    header("way", "added microseconds for each operator")
+    for name, seconds in added.items():
+        row(name, f"{seconds / operators * 1e6:.1f}")
+    header("workload", "where all fits", "first step at half the peak", "second", "third")
+    for workload in options.workloads:
+        setting = workload, options.device
+        fits = isolated(on_host.where_all_fits, *setting, options.rounds)
+        half = isolated(on_host.plain_peak, *setting) // 2
+        *firsts, planned = isolated(on_host.first_steps, *setting, half)
+        row(workload, f"{fits:.3f}", *(f"{seconds / planned:.2f}" for seconds in firsts))
+
+
+def depth(options):
+    """Each interface on a model and on one ten times as deep."""
+    header("interface", "call and first steps", "a step", "peak MiB")
+    for name in scaling.INTERFACES:
+        starts, steps, peaks = zip(*isolated(scaling.growth, name), strict=True)
+        cells = [f"{low:.2f} to {high:.2f} s, {high / low:.1f}x" for low, high in (starts, steps)]
+        row(
+            name,
+            *cells,
+            f"{peaks[0] / MIB:.0f} to {peaks[1] / MIB:.0f}, {peaks[1] / peaks[0]:.1f}x",
+        )
+
+
+def gpu(options):
+    """The targets for an H100. Without a GPU it runs a toy, whose figures mean nothing."""
+    cuda = torch.cuda.is_available()
+    print(
+        torch.cuda.get_device_name() if cuda else "A toy on the CPU", torch.__version__, end="\n\n"
+    )
+    header("what", "tightfit", "peer", "target")
+    for cells in on_gpu.rows("cuda" if cuda else "cpu"):
+        row(*cells)
+
+
+def simulation(options):
+    """The simulator's predictions for the rows of ``gpu``."""
+    header("what", "tightfit, simulated", "peer, simulated", "target")
+    for cells in simulated.rows():
+        row(*cells)
+
+
 def main():
     steps, whole_runs = (
         (compare, smallest, longest, sweep, planning, checkpoint, offload, fx),
-        (lengths, experts, soak, workflows),
+        (lengths, experts, soak, workflows, compiling, host, depth, gpu, simulation),
     )
     ranks = fsdp, traffic, quality, link, quantizer, parallelize, clusters
     tables = {table.__name__: table for table in (*steps, *whole_runs, *ranks)}

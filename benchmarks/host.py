@@ -8,11 +8,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tightfit
+from tightfit.runtime.limits import Limit
 
 from . import meter, peers, workloads
 from .trials import SETTLING_STEPS, Subject, interleaved, warm_peak
 
-_TINY = partial(workloads.llama, vocab=64, batch=2, length=16, width=16, layers=12)
+_TINY = partial(workloads.llama, vocab=64, batch=4, length=32, width=32, layers=12)
 _ROOMY_BYTES = 2**40
 
 
@@ -24,6 +25,17 @@ class _Counter(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def at_selective_share(subject):
+    """A budget for half of the activations, which is about what selective checkpointing keeps."""
+    subject.with_budget(_ROOMY_BYTES, disk=False).seconds()
+    report = tightfit.report(subject.model)
+    peak = report.plain_peak_bytes - report.bytes_by_kind["activations kept"] // 2
+    operators = len(subject.model.forward.controller.site.outcome.route.trace.signatures)
+    # On tensors this small, the reserve is most of a budget.
+    budget = Limit(None, subject.cuda).budget_for(peak, operators)
+    tightfit.apply(subject.model, budget, offload=False, split=False)
+
+
 def per_operator(device, rounds):
     """Forward's operators, and the seconds that each way adds to a step on tiny tensors."""
     torch.set_num_threads(1)
@@ -33,10 +45,7 @@ def per_operator(device, rounds):
     plain, planned = subjects["plain"], subjects["planned"]
     with _Counter() as counter:
         plain.model(**plain.batch)
-    # The same memory saved: what selective checkpointing keeps is kept, and the rest recomputed.
-    policy = {tightfit.policies.MATMULS: "keep", tightfit.policies.ATTENTION: "keep"}
-    tightfit.checkpoint(peers.blocks_of(planned.model), policy=policy)
-    planned.with_budget(_ROOMY_BYTES, disk=False)
+    at_selective_share(planned)
     samples = {name: [] for name in subjects}
     for _ in range(SETTLING_STEPS + rounds):
         for name, subject in subjects.items():
@@ -47,7 +56,9 @@ def per_operator(device, rounds):
     ]
     base = samples.pop("plain")[-rounds:]
     added = {
-        name: statistics.median(ours - theirs for ours, theirs in zip(own[-rounds:], base, strict=True))
+        name: statistics.median(
+            ours - theirs for ours, theirs in zip(own[-rounds:], base, strict=True)
+        )
         for name, own in samples.items()
     }
     return counter.count, statistics.median(base), added
@@ -66,7 +77,7 @@ def plain_peak(workload, device):
 
 
 def first_steps(workload, device, nbytes):
-    """The seconds of ``apply`` with the first step, of the second and third, and of a planned one."""
+    """The seconds of ``apply`` with the first step, of the next two, and of a planned one."""
     meter.caching_allocator()
     subject = Subject(workload, device)
     subject.seconds()

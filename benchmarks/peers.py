@@ -51,11 +51,11 @@ def checkpointed(model, batch, share=1.0, selective=False, chunk_loss=True):
     return eager(model, batch)
 
 
-def inductor(model, batch):
+def inductor(model, batch, share=0.3):
     compiled = torch.compile(model)
 
     def step():
-        with torch._functorch.config.patch(activation_memory_budget=0.3):
+        with torch._functorch.config.patch(activation_memory_budget=share):
             compiled(**batch).loss.backward()
 
     return step

@@ -1,4 +1,4 @@
-"""torch.compile under a budget. Inductor compiles C++, so models are tiny and share their graphs."""
+"""torch.compile under a budget. Inductor compiles C++, so the models share their graphs."""
 
 import copy
 
@@ -135,7 +135,7 @@ def test_without_splitting_the_users_graph_stays_whole(first):
     expected = train(torch.compile(Model(2)), step, 3)
     model = in_order(torch.compile, first, "min", Model(2), split=False, fullgraph=True)
     torch.testing.assert_close(train(model, step, 3), expected, rtol=0, atol=0)
-    with pytest.raises(tightfit.BudgetError, match="One compiled graph.*split=True"):
+    with pytest.raises(tightfit.BudgetError, match=r"One compiled graph.*split=True"):
         step(tightfit.apply(model, "100KiB", split=False))
 
 
@@ -200,7 +200,9 @@ counted.register_autograd(lambda _, gradient: gradient)
 def test_a_graph_with_a_custom_operator_is_never_replayed_and_the_error_says_so():
     model = Model(2)
     for block in model.blocks:
-        block.forward = torch.compile(lambda hidden, up=block.up: counted(up(hidden))[:, :WIDTH] * 2)
+        block.forward = torch.compile(
+            lambda hidden, up=block.up: counted(up(hidden))[:, :WIDTH] * 2
+        )
     train(tightfit.apply(model, "min"), step, 2)
     assert len(CALLS) == 4
     with pytest.raises(tightfit.BudgetError, match=r"calls tightfit_tests\.counted"):

@@ -1,7 +1,10 @@
 """The CUDA path on real hardware. Run with `pytest -m gpu`."""
 
+import contextlib
 import copy
+import gc
 import os
+import random
 import time
 from functools import partial
 
@@ -39,6 +42,17 @@ def cuda_step(model):
     loss = model(batch(CUDA_ROWS).cuda())
     loss.backward()
     return loss.detach(), torch.cuda.get_rng_state()
+
+
+@contextlib.contextmanager
+def allocator_cap(nbytes):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(nbytes / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @pytest.fixture
@@ -88,15 +102,40 @@ def test_training_survives_an_allocator_cap_equal_to_the_budget(offload):
     cuda_step(copy.deepcopy(model))  # cuBLAS allocates its workspace.
     budget = minimum_bytes(model, cuda_step, offload=offload) * 3 // 2
     tightfit.apply(model, budget, offload=offload)
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(budget / torch.cuda.mem_get_info()[1])
-    try:
+    with allocator_cap(budget):
         for _ in range(5):
             model.zero_grad()
             cuda_step(model)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
     assert tightfit.report(model).plain_peak_bytes > budget
+
+
+def test_200_random_lengths_under_an_allocator_cap_equal_to_the_budget():
+    model = parallel.Language(width=512, depth=6, words=32000).cuda()
+    optimizer, chance = torch.optim.AdamW(model.parameters(), fused=True), random.Random(0)
+    budget = 2 * 2**30
+    tightfit.apply(model, budget, optimizer=optimizer)
+    with allocator_cap(budget):
+        for _ in range(200):
+            ids = torch.randint(32000, (8, chance.randint(64, 1024)), device="cuda")
+            model(ids)["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert tightfit.report(model).calls_by_mode["planned"] > 150
+
+
+@pytest.mark.parametrize("offload", [False, "auto"])
+def test_compiled_blocks_are_identical(offload, delayed_copies):
+    def compiled():
+        torch.manual_seed(0)
+        model = Net().cuda()
+        for number, block in enumerate(model.blocks):
+            model.blocks[number] = torch.compile(block)
+        return model
+
+    expected = train(compiled(), cuda_step, 3)
+    model = tightfit.apply(compiled(), "min", split=False, offload=offload)
+    torch.testing.assert_close(train(model, cuda_step, 3), expected, rtol=0, atol=0)
+    assert offload or "compiled.graph" in tightfit.report(model).code
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -41,7 +41,7 @@ class _Activations:
     """One choice's plans, each made when it is first needed."""
 
     def __init__(self, planner: Planner, buffer_bytes: int) -> None:
-        self._planner, self._buffer_bytes = planner, buffer_bytes
+        self.planner, self._buffer_bytes = planner, buffer_bytes
         graph = planner.graph
         self._plain_seconds = sum(op.seconds for op in graph.ops) + sum(
             s.seconds for s in graph.stages
@@ -59,11 +59,11 @@ class _Activations:
     @cached_property
     def smallest(self) -> PlanCost:
         self.searched = True
-        return self._point(self._planner.smallest)
+        return self._point(self.planner.smallest)
 
     @cached_property
     def frontier(self) -> list[PlanCost]:
-        return [self._beside(*point[:2]) for point in self._planner.frontier]
+        return [self._beside(*point[:2]) for point in self.planner.frontier]
 
 
 @dataclass
@@ -195,6 +195,9 @@ class Search:
     def _program(self, scheme: Scheme, choice: Choice | None = None) -> Program:
         loads = self.loads(scheme.mesh.tensor)
         return Program(loads, scheme, self.machine, self.optimizer, self.tolerance, choice)
+
+    def planner_for(self, scheme: Scheme, choice: Choice) -> Planner:
+        return self._plans_for(scheme, choice).planner
 
     def _plans_for(self, scheme: Scheme, choice: Choice) -> _Activations:
         if (key := _key(scheme, choice)) not in self._plans:
