@@ -141,14 +141,11 @@ def test_data_parallel_replicas_are_refused():
         tightfit.apply(Net())._replicate_for_data_parallel()
 
 
-def test_compiling_around_the_model_is_exact_and_says_that_it_is_off():
+def test_compiling_around_the_model_is_exact():
     def step(model):
-        return one_step(
-            torch.compile(model, backend="eager") if "forward" in vars(model) else model
-        )
+        return one_step(torch.compile(model, backend="eager"))
 
-    with pytest.warns(UserWarning, match="runs uncompiled"):
-        assert_same_training(Net(), step, budget="min")
+    assert_same_training(Net(), step, budget="min")
 
 
 def test_compiled_parts_stay_compiled_and_exact():
@@ -250,7 +247,7 @@ def test_the_readme_example_runs():
     assert tightfit.report(namespace["model"]).mode == "planned"
 
 
-@pytest.mark.parametrize("page", ["manual.md", "fx.md"])
+@pytest.mark.parametrize("page", ["manual.md", "fx.md", "compile.md"])
 def test_the_first_example_of_a_page_runs(page):
     text = (Path(__file__).parents[1] / "docs" / page).read_text()
     namespace = {}

@@ -25,7 +25,7 @@ from helpers import (
     site_of,
     train,
 )
-from tightfit.record.measure import Cost, Probe
+from tightfit.record.measure import Cost, Counters, Probe, read_counters
 from tightfit.runtime import limits
 
 LARGE = 8 * ROWS
@@ -368,3 +368,13 @@ def test_dropout_is_split_under_the_users_profiler():
     with torch.profiler.profile():
         one_step(model := tightfit.apply(Net(), "min"))
     assert tightfit.report(model).bytes_by_kind["activations split"]
+
+
+def test_cuda_counters_give_an_exact_peak_only_if_they_set_a_record():
+    cost = Cost()
+    read_counters(cost, Counters(10, 20, 100), Counters(15, 90, 500))
+    assert (cost.peak_bytes, cost.loose) == (80, False)
+    read_counters(cost, Counters(10, 90, 500), Counters(15, 90, 530))  # Its kernel is tuned now.
+    assert (cost.peak_bytes, cost.loose) == (30, True)
+    read_counters(cost := Cost(), Counters(10, 90, 0), Counters(15, 90, 0))
+    assert cost.peak_bytes is None

@@ -29,6 +29,7 @@ from helpers import (
 )
 from ranks import run_ranks
 from spread import whole
+from tightfit import _torch
 from tightfit.record.tensors import as_bytes
 from tightfit.transfer import CudaStreams, DiskStore, HostStore, spill_folder
 
@@ -151,6 +152,21 @@ def test_split_regions_draw_the_same_dropout_masks(autocast):
     actual = train(tightfit.apply(model, "min"), step, 3)
     assert len(splits_of(model)) == 4
     assert_agree(actual, expected, 3e-2 if autocast else 1e-4)
+
+
+def test_the_tripwire_copies_nothing():
+    tensor = torch.ones(2**20, device="cuda")
+    before = tensor.data_ptr(), torch.cuda.memory_allocated()
+    _torch.arm(tensor)
+    assert (tensor.data_ptr(), torch.cuda.memory_allocated()) == before
+
+
+def test_replays_leave_cudnns_dropout_alone():
+    def recur(net, h):
+        return net.norm(net.rnn(h.view(16, -1, WIDTH))[0].view_as(h))
+
+    model = Net(recur, depth=2, rnn=nn.GRU(WIDTH, WIDTH, 2, dropout=0.2), norm=nn.RMSNorm(WIDTH))
+    assert_same_training(model.cuda(), cuda_step, budget="min")
 
 
 def test_the_users_peak_statistics_survive():

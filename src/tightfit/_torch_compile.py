@@ -100,5 +100,9 @@ def written_inputs(graph: Graph) -> list[int]:
     return sorted(graph.mutated_input_idxs)
 
 
+def devices_of(graph: Graph) -> set[str]:
+    return set(graph.device_types)
+
+
 def uses_cuda_graphs(graph: Graph) -> bool:
-    return bool(graph.fx_kwargs.get("cudagraphs")) and "cuda" in graph.device_types
+    return bool(graph.fx_kwargs.get("cudagraphs")) and "cuda" in devices_of(graph)

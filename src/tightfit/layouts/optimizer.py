@@ -31,7 +31,7 @@ def optimizer_costs(
     if factory is None:
         return OptimizerCosts()
     device = machine.device if live else torch.device("cpu")
-    side = MATRIX_SIDE[device.type]
+    side = MATRIX_SIDE[device.type] * (2 if device.type == "cpu" else 1)  # Beyond the caches.
     weights = [nn.Parameter(torch.ones(side, side, device=device)) for _ in range(2)]
     nbytes, temporaries = weights[0].nbytes, []
     for count in (2, 1):

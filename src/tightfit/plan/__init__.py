@@ -4,7 +4,7 @@ from .checker import InvalidPlanError, check
 from .schedule import FORWARD, NEVER, RECOMPUTE, Choices, Trial
 from .search import Planner
 from .simulator import Price
-from .splits import revised_chunks
+from .splits import dear_bytes, revised_chunks
 
 __all__ = [
     "FORWARD",
@@ -16,5 +16,6 @@ __all__ = [
     "Price",
     "Trial",
     "check",
+    "dear_bytes",
     "revised_chunks",
 ]

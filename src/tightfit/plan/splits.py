@@ -14,10 +14,18 @@ import numpy as np
 from ..graph import Source, Split, StepKind
 from .search import Planner
 
+_DEAR_SHARE = 1 / 3
+"""Roughly the part of what forward saves that takes a matmul to recompute."""
+_NEGLIGIBLE_SHARE = 1 / 12
 _INPUT_COPIES = 2
 """Room that a region needs beside its own to run whole, since the search is a heuristic."""
 _CHUNK_SHARE = 0.6
 """The most of its room that a chunk takes from stored activations."""
+
+
+def dear_bytes(widest_bytes: int, saved_bytes: int) -> int:
+    """The activations that a whole loss must leave room for, since splitting it repeats no work."""
+    return round(_DEAR_SHARE * saved_bytes) * (widest_bytes > _NEGLIGIBLE_SHARE * saved_bytes)
 
 
 def revised_chunks(
@@ -31,15 +39,16 @@ def revised_chunks(
     rooms = _rooms(planner, splits, budget_bytes, smallest=True)
     spare = _rooms(planner, splits, budget_bytes, smallest=False)
     outputs_fit = planner.smallest.price.peak_bytes + kept_bytes <= budget_bytes
+    saved_bytes = sum(graph.values[value].nbytes for value in graph.saved)
     fits: dict[Source, bool] = defaultdict(lambda: True)
     for split, room in zip(splits, rooms, strict=True):
         needed = split.extent.whole_bytes + _INPUT_COPIES * split.extent.input_bytes
+        needed += 0 if split.repeats else dear_bytes(split.extent.widest_bytes, saved_bytes)
         keeps = 2 * split.extent.widest_bytes > kept_bytes > 0
         for source in split.sources:
             fits[source] &= needed + keeps * kept_bytes <= room and (outputs_fit or not keeps)
 
     # A byte of chunk is a byte of activations to recompute. This is roughly what that costs.
-    saved_bytes = sum(graph.values[value].nbytes for value in graph.saved)
     seconds_per_byte = sum(op.seconds for op in graph.ops) / max(1, saved_bytes) / 2
     chosen: list[int | None] = []
     for split, room, free in zip(splits, rooms, spare, strict=True):

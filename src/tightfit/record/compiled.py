@@ -35,6 +35,8 @@ class Compiled:
         self.calls = {(space or aten, name) for space, aten, name in _CALL.findall(source)}
         """The namespace and name of each operator that it calls beside its own kernels."""
         self.adds_in_any_order = bool(_ATOMIC.search(source))
+        draws = any("rand" in name or "bernoulli" in name for _, name in self.calls)
+        self.draws_on_two_devices = draws and len(_torch_compile.devices_of(graph)) > 1
 
     def __call__(self, *args: Any, again: Graph = None) -> Any:
         if again is not None:

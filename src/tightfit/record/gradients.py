@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._torch_compile import NODE_NAME
 from ..graph import Value
 from .backward import Backward, BackwardNode, Edge
 from .operators import names
@@ -127,7 +128,8 @@ def node_bytes(
         kind = re.sub(r"Backward\d*$", "", node.name)
         strided = any(buffer.strided for buffer in incoming)
         allocated = _estimate(node, kind, values, strided)
-        if node.cost.peak_bytes is not None:
+        reuses = node.allocated_bytes is not None or node.name == NODE_NAME
+        if node.cost.peak_bytes is not None and not (node.cost.loose and reuses):
             allocated = max(node.cost.peak_bytes, allocated if pessimistic else 0)
 
         outgoing = [

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,6 +34,9 @@ class Cost:
     """The bytes of each operand, and then of all results together."""
     basis: "Cost | None" = None
     """The measurement that it was scaled from, so that errors do not add up."""
+    loose: bool = False
+    """The peak is only a bound, which counts a buffer again each time that it is reused."""
+    readings: int = 0
 
     def growth(self, sizes: Sequence[int]) -> float:
         """The largest ratio of ``sizes`` to its own. They may leave the results out."""
@@ -49,7 +52,7 @@ class Cost:
         growth, temporaries = max(ratios), max(0, self.peak_bytes - self.sizes[-1])
         peak = min(self.peak_bytes * growth, sizes[-1] + temporaries * growth)
         seconds = self.seconds * (growth if growth > 1 else min(ratios))
-        return Cost(seconds, math.ceil(peak), sizes, self)
+        return Cost(seconds, math.ceil(peak), sizes, self, self.loose)
 
 
 def _ratio(now: int, then: int) -> float:
@@ -109,6 +112,13 @@ def predicted_bytes(
     return sum(result.numel() * result.itemsize for result in results)
 
 
+class Counters(NamedTuple):
+    live: int
+    highest: int
+    total: int
+    """All that has ever been allocated."""
+
+
 def _collected() -> int:
     return sum(generation["collected"] for generation in gc.get_stats())
 
@@ -124,13 +134,26 @@ def not_collecting() -> Iterator[None]:
             gc.enable()
 
 
+def read_counters(cost: Cost, before: Counters, after: Counters) -> None:
+    """Take a peak from the CUDA allocator, whose record we must not reset."""
+    peak, loose = after.highest - before.live, after.highest == before.highest
+    if loose and not after.total:  # cudaMallocAsync keeps no total.
+        return
+    peak = min(peak, after.total - before.total) if loose else peak
+    cost.readings += 1
+    # A first run may also tune its kernel, or create a library's workspace.
+    choose = min if cost.readings == 2 else max
+    known = (peak, loose) if cost.peak_bytes is None else (cost.peak_bytes, cost.loose)
+    cost.peak_bytes, cost.loose = choose(known, (peak, loose))
+
+
 class Probe:
     """Measures one stretch of work at a time, and leaves the user's peak statistics alone."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._logging = False
-        self._counters: tuple[int, int, int] | None = None
+        self._counters: Counters | None = None
         self._started = 0.0
         self._collected = 0
 
@@ -155,18 +178,13 @@ class Probe:
                 peak = max(peak, live)
             if _collected() != self._collected:  # What the collector freed has hidden the peak.
                 return
+            cost.peak_bytes = max(cost.peak_bytes or 0, peak)
         elif self._counters:
-            # Both bound the peak from above: all that was allocated, and the all-time peak.
-            live, _, total = self._counters
-            _, highest, new_total = self._cuda_counters()
-            peak = min(new_total - total, highest - live)
-        else:
-            return
-        cost.peak_bytes = max(cost.peak_bytes or 0, peak)
+            read_counters(cost, self._counters, self._cuda_counters())
 
     def measure(self, cost: Cost, work: Callable[[], T]) -> T:
         with not_collecting():
-            self.start(memory=cost.peak_bytes is None)
+            self.start(memory=cost.peak_bytes is None or cost.readings == 1)
             try:
                 with _torch.compactable_cpu_allocation_log(self._logging):
                     result = work()
@@ -176,9 +194,9 @@ class Probe:
             self.stop(cost)
         return result
 
-    def _cuda_counters(self) -> tuple[int, int, int]:
+    def _cuda_counters(self) -> Counters:
         counters = torch.cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]
-        return counters["current"], counters["peak"], counters["allocated"]
+        return Counters(counters["current"], counters["peak"], counters["allocated"])
 
 
 class Stopwatch:

@@ -64,6 +64,9 @@ _UNDECLARED_WRITES = {
     "batch_norm_gather_stats_with_counts": (3, 4),
 }
 
+# On CUDA, torch has kernels for these that it passes over if an input's tripwire is armed.
+_SHY = names("_fused_rms_norm bmm topk")
+
 # Collectives go on using their tensors from other threads and streams after they return.
 _ASYNCHRONOUS_NAMESPACES = names("c10d _c10d_functional c10d_functional _dtensor fsdp symm_mem")
 _INDUCTORS_NAMESPACES = names("inductor mkl mkldnn prims")
@@ -90,6 +93,10 @@ class Facts:
     full_overwrite: bool = False
     """It writes every element of its first argument, and reads none."""
     batch_norm: bool = False
+    shy: bool = False
+    """Its inputs have to be disarmed, or it may run another kernel than in plain training."""
+    breaks_ties: bool = False
+    """On CUDA, not always in the same way."""
     asynchronous: bool = False
     awaits: bool = False
     """It ends a functional collective."""
@@ -142,6 +149,8 @@ def facts_of(func: _torch.Operator) -> Facts:
         blank=name in _BLANK,
         full_overwrite=name in _FULL_OVERWRITES,
         batch_norm=name in _BATCH_NORMS,
+        shy=name in _SHY,
+        breaks_ties=name == "topk",
         asynchronous=namespace in _ASYNCHRONOUS_NAMESPACES,
         awaits=name == "_c10d_functional::wait_tensor",
         dynamic=torch.Tag.dynamic_output_shape in func.tags or name == "_local_scalar_dense",
@@ -157,8 +166,9 @@ def _facts_of_graph(func: Compiled) -> Facts:
             'CUDA graphs, which mode="reduce-overhead" and "max-autotune" turn on, keep all that '
             'compiled code saves. Use the default mode or "max-autotune-no-cudagraphs".'
         )
-    elif unknown or func.adds_in_any_order:
-        cause = f"calls {unknown[0]}" if unknown else "adds in no fixed order"
+    elif unknown or func.adds_in_any_order or func.draws_on_two_devices:
+        cause = "adds in no fixed order" if func.adds_in_any_order else "draws on two devices"
+        cause = f"calls {unknown[0]}" if unknown else cause
         obstacle = (
             f"A compiled graph {cause}, so nothing in it can be recomputed. Allow offloading, or "
             "keep that part out of the graph with torch.compiler.disable."

@@ -172,6 +172,8 @@ class Recorder(_torch.DispatchMode):
             for tensor, storage in inputs
             if storage is not None and storages.is_armed(tensor)
         ]
+        for _, storage in armed if facts.shy else ():
+            storages.disarm(storage)
 
         result = self._director.run(op, args, kwargs)
 
@@ -254,6 +256,8 @@ class Recorder(_torch.DispatchMode):
         for tensor, storage in inputs:
             if storage is None and not (is_plain(tensor) and tensor.numel() <= _LARGEST_CONSTANT):
                 return False
+        if facts.breaks_ties and self.device.type == "cuda":
+            return False
         if self.unreadable and any(id(storage) in self.unreadable for _, storage in inputs):
             return False
         # Its input would have to stay as a root, beside a result that saves nothing by waiting.

@@ -9,6 +9,7 @@ import torch
 from .. import _torch
 from .._torch import Storage
 from ..graph import ancestry
+from .operators import facts_of
 from .state import settings
 from .tape import Input, Tape, TapeOp
 from .tensors import arguments_tensors
@@ -81,6 +82,8 @@ def _replay(
         else storage_of_weight(tape.values[value])
         for value in op.reads
     }
+    for storage in sources.values() if facts_of(op.func).shy else ():
+        _torch.disarm(storage)
 
     args = [_build(argument, sources) for argument in op.args]
     kwargs = {name: _build(argument, sources) for name, argument in op.kwargs.items()}

@@ -74,9 +74,15 @@ class RandomState:
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """Draw the same numbers again, and leave the generator as it is now."""
-        now = RandomState(self._generator)
-        self.restore()
+        generator = self._generator
+        if generator.device.type == "cuda":
+            # Setting the generator's own state would make cuDNN reseed its RNN dropout.
+            back = partial(generator.graphsafe_set_state, generator.graphsafe_get_state())
+            generator.graphsafe_set_state(generator.clone_state().set_state(self._state))
+        else:
+            back = partial(generator.set_state, generator.get_state())
+            self.restore()
         try:
             yield
         finally:
-            now.restore()
+            back()

@@ -148,6 +148,7 @@ class Storages:
             return None
         self._observe(cell, tensor, storage)
         self._set_free(cell, tensor, storage)
+        self._tape.saved_bytes += 0 if cell.saved else cell.nbytes
         cell.saved = True
         self.watch(storage)
         self._announce(cell, storage)

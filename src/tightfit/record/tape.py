@@ -149,6 +149,8 @@ class Tape:
     weights: dict[int, Contents] = field(default_factory=dict)
     """Once forward has ended, the values read in place, by the ``id`` of their storage."""
     settings: Settings = field(default_factory=current_settings)
+    saved_bytes: int = 0
+    """What autograd has saved so far of the things that forward made."""
     outside_bytes: int = 0
     """Inputs and other tensors that forward uses but did not make, weights aside."""
     outside: dict[int, int] = field(default_factory=dict)

@@ -202,13 +202,15 @@ class Trace:
 
     def workspace_bytes(self, index: int) -> int:
         cost, known = self.origins[index].cost, self.signatures[index]
-        new_bytes = known.new_bytes
-        if cost.peak_bytes is not None:
-            return max(0, cost.peak_bytes - new_bytes)
-        # Memory cannot be measured under the user's own profiler.
-        if facts_of(known.func).routine:  # Its chunk, and a half-precision cast of its inputs.
-            return max(2 * new_bytes, sum(cost.sizes[-2:-1]) + sum(cost.sizes[:-2]) // 2)
-        return new_bytes // 2 if facts_of(known.func).compiled else 2 * new_bytes
+        new_bytes, facts = known.new_bytes, facts_of(known.func)
+        measured = None if cost.peak_bytes is None else max(0, cost.peak_bytes - new_bytes)
+        if measured is not None and not (cost.loose and (facts.routine or facts.compiled)):
+            return measured
+        # Memory cannot be measured under the user's own profiler either.
+        estimate = new_bytes // 2 if facts.compiled else 2 * new_bytes
+        if facts.routine:  # Its chunk, and a half-precision cast of its inputs.
+            estimate = max(estimate, sum(cost.sizes[-2:-1]) + sum(cost.sizes[:-2]) // 2)
+        return estimate if measured is None else min(measured, estimate)
 
     def graph(self, accumulating: bool, pessimistic: bool = False) -> Graph:
         """The graph as measured so far, with no bases and no links."""

@@ -1,6 +1,7 @@
 """What is on the device beside one call's own plan, and what the call needs at the least."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from .. import _torch
 from ..record.tape import Cell
@@ -56,6 +57,13 @@ class Accounts:
         """Take stock for backward. An earlier call's gradients wait unseen inside autograd."""
         trace = route.trace
         self.footprint = self._site.footprint(self._weights, self._holdings)
+        # An allocator also reports the gradients that are in flight, which the plan counts itself.
+        first = next((node for node in trace.backward.nodes if node.uses), None)
+        flying = sum(first.incoming_bytes) if first else 0
+        flying += follows_another * self.footprint.trainable_bytes
+        other = self.footprint.other_bytes
+        other = max(other - flying, min(other, self._at_forward.other_bytes))
+        self.footprint = replace(self.footprint, other_bytes=other)
         existing = self.footprint.gradient_bytes > 0
         self.accumulating = existing or follows_another or not trace.backward.complete
         storages = ((cell, cell.storage()) for cell in escaped)

@@ -49,7 +49,9 @@ class Recording:
     def running(self) -> Iterator[None]:
         try:
             _thread.recording = self
-            with self.hooks(), compiled.DIVERSION, self.recorder:
+            # A backward inside forward has to stay on this thread, which numbers the nodes.
+            one_thread = torch.autograd.set_multithreading_enabled(False)
+            with one_thread, self.hooks(), compiled.DIVERSION, self.recorder:
                 yield
         finally:
             _thread.recording = None

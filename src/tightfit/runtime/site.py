@@ -1,6 +1,5 @@
 """What all calls of one model on one device share."""
 
-import math
 import os
 import time
 import weakref
@@ -101,7 +100,9 @@ class Site:
             own_bytes = footprint.base_bytes(0) + footprint.gradient_bytes + self.ledger.live_bytes
             limit = resolve_limit("auto", self.device, own_bytes)
             assert limit.budget_bytes is not None and self.limit.budget_bytes is not None
-            if not math.isclose(limit.budget_bytes, self.limit.budget_bytes, rel_tol=_AUTO_SHARE):
+            ratio = limit.budget_bytes / max(1, self.limit.budget_bytes)
+            # On a GPU, what others take comes out of the reserve for fragmentation.
+            if not 1 - _AUTO_SHARE / (10 if limit.on_cuda else 1) <= ratio <= 1 + _AUTO_SHARE:
                 self.limit = limit
 
     def publish(self, outcome: Outcome) -> None:

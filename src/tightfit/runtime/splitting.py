@@ -8,6 +8,7 @@ from .. import _torch
 from .._torch import Storage
 from ..errors import BudgetError
 from ..graph import Extent, Source, Split, SplitChoices
+from ..plan import dear_bytes
 from ..record.marks import Marking
 from ..record.origin import user_stack_level
 from ..units import format_bytes
@@ -109,7 +110,9 @@ class Splitting:
             spare = self._spare_bytes() - _SURROUNDING_COPIES * extent.input_bytes
             rows = extent.rows_within(_BLIND_SHARE * (spare - extent.fixed_bytes))
             # The caller may keep one more copy of the widest tensor, as of logits.
-            if extent.whole_bytes + extent.widest_bytes <= spare or rows == extent.rows:
+            needed = extent.whole_bytes + extent.widest_bytes
+            needed += 0 if repeats else self._dear_bytes(extent.widest_bytes)
+            if needed <= spare or rows == extent.rows:
                 rows = None
         return rows
 
@@ -160,11 +163,16 @@ class Splitting:
             self._advised.add(source)
             chosen = source in given
         else:
-            large = nbytes >= _SMALLEST_BYTES and copies * nbytes > self._spare_bytes()
+            needed = copies * nbytes + self._dear_bytes(nbytes)
+            large = nbytes >= _SMALLEST_BYTES and needed > self._spare_bytes()
             chosen = large or source in given
         if chosen:
             made.add(source)
         return chosen
+
+    def _dear_bytes(self, nbytes: int) -> int:
+        assert self._forward is not None
+        return dear_bytes(nbytes, self._forward[1].tape.saved_bytes)
 
     def _given_for(self, sources: Sequence[Source]) -> SplitChoices | None:
         return self.given if sources and sources[0] in self._advised else None

@@ -15,7 +15,8 @@ from ..graph import SMALLEST_TRANSFER_BYTES, Link
 from ..units import format_bytes
 
 PAGE_BYTES = 4096
-_PROBE_BYTES = 4 * 2**20
+_PROBE_BYTES = {"cpu": 4 * 2**20, "cuda": 32 * 2**20}
+"""A copy must take far longer than the Python around it."""
 _PROBE_COPIES = 7
 
 
@@ -118,7 +119,7 @@ class Store(ABC):
     @cached_property
     def link(self) -> Link:
         """The store as the planner sees it, measured with a few copies on first use."""
-        nbytes = min(_PROBE_BYTES, self.capacity_bytes // (2 * _PROBE_COPIES))
+        nbytes = min(_PROBE_BYTES[self.device.type], self.capacity_bytes // (2 * _PROBE_COPIES))
         if nbytes < PAGE_BYTES:
             return Link(self.name, 1.0, 1.0, 0)
         self._round_trip(nbytes)  # Allocates, and starts threads.

@@ -45,7 +45,8 @@ class CudaStreams:
         return torch.cuda.Stream(self.device)
 
     def copy(self, target: Tensor, source: Tensor, stream: Any) -> None:
-        with torch.cuda.stream(stream):
+        # A new thread is on the first GPU, and going back to a stream there would open a context.
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
             target.copy_(source, non_blocking=True)
 
     def when_idle(self, stream: Any, callback: Callable[[], None]) -> None:
