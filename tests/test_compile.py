@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 import tightfit
 from helpers import WIDTH, allocator_peak, assert_agree, batch, minimum_bytes, splits_of, train
 from ranks import run_ranks
+from spread import built as built_by_name
 
 
 class Block(nn.Module):
@@ -135,7 +136,7 @@ def test_without_splitting_the_users_graph_stays_whole(first):
     expected = train(torch.compile(Model(2)), step, 3)
     model = in_order(torch.compile, first, "min", Model(2), split=False, fullgraph=True)
     torch.testing.assert_close(train(model, step, 3), expected, rtol=0, atol=0)
-    with pytest.raises(tightfit.BudgetError, match=r"One compiled graph.*split=True"):
+    with pytest.raises(tightfit.BudgetError, match=r"One compiled graph.*only with split=True"):
         step(tightfit.apply(model, "100KiB", split=False))
 
 
@@ -244,3 +245,72 @@ def test_a_copy_of_a_compiled_model_has_its_own_weights():
     model.zero_grad()
     step(twin)
     assert twin.head.weight.grad is not None and model.head.weight.grad is None
+
+
+def test_blocks_in_stages_and_blocks_called_by_their_forward_are_compiled():
+    class Staged(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stages = nn.Sequential(*(nn.Sequential(Block(0), Block(0)) for _ in range(2)))
+
+        def forward(self, hidden):
+            return self.stages[1][1].forward(self.stages(hidden)).sum()
+
+    counter = CompileCounterWithBackend("aot_eager")
+    model = tightfit.apply(torch.compile(Staged(), backend=counter), "min")
+    model(batch().requires_grad_()).backward()
+    assert counter.frame_count == 1 and "forward" not in vars(model.stages[0][0])
+
+
+def test_a_model_that_calls_none_of_its_blocks_says_so_and_is_compiled_whole():
+    counter, model = CompileCounterWithBackend("aot_eager"), Model()
+    model.forward = lambda hidden: model.first(hidden).sin().sum()
+    compiled = torch.compile(tightfit.apply(model, "min"), backend=counter)
+    with pytest.warns(UserWarning, match="ran uncompiled"):
+        step(compiled)
+    step(compiled)
+    assert counter.frame_count == 1
+
+
+def test_a_compiled_loss_on_deferred_logits_says_that_it_is_split_instead():
+    model = tightfit.apply(nn.Linear(WIDTH, 16 * WIDTH), "min")
+    loss = torch.compile(lambda logits: logits.logsumexp(1).mean(), backend="aot_eager")
+    with pytest.warns(UserWarning, match="runs uncompiled"):
+        loss(model(batch())).backward()
+    assert model.weight.grad.isfinite().all()
+
+
+def test_a_shallow_copy_with_other_parts_is_pointed_out():
+    twin = object.__new__(Model)
+    vars(twin).update(vars(tightfit.apply(Model(1), "min")))
+    vars(twin)["_modules"] = dict(twin.named_children()) | {"first": nn.Identity()}
+    with pytest.warns(UserWarning, match="shallow copy"):
+        step(twin)
+
+
+def test_a_graph_that_recomputes_itself_stays_within_the_minimum():
+    def built():
+        chains = (
+            [part for _ in range(8) for part in (nn.Linear(WIDTH, WIDTH), nn.Tanh())]
+            for _ in range(3)
+        )
+        return nn.Sequential(*(torch.compile(nn.Sequential(*chain)) for chain in chains))
+
+    def large_step(model):
+        with torch._functorch.config.patch(activation_memory_budget=0.0):
+            model(batch(4096).requires_grad_()).sum().backward()
+
+    with pytest.raises(tightfit.BudgetError, match="activation_memory_budget") as caught:
+        large_step(tightfit.apply(built(), 1))
+    budget = caught.value.minimum_bytes
+    assert allocator_peak(tightfit.apply(built(), budget), large_step) <= budget
+
+
+def test_a_hugging_face_model_with_its_own_checkpointing_on_is_compiled():
+    model, inputs = built_by_name("llama", depth=3)
+    model.gradient_checkpointing_enable()
+    counter, expected = CompileCounterWithBackend("aot_eager"), model(**inputs).loss
+    loss = tightfit.apply(torch.compile(model, backend=counter), "min")(**inputs).loss
+    loss.backward()
+    assert counter.frame_count == 1 and model.is_gradient_checkpointing
+    torch.testing.assert_close(loss, expected)

@@ -64,8 +64,8 @@ def test_a_graph_shows_what_it_writes_and_calls():
 
     result, graph = graph_of(function, torch.ones(2), torch.ones(1, 1, 4, 8, requires_grad=True))
     compiled = Compiled(graph)
-    assert result.grad_fn.name() == private.NODE_NAME and compiled.written == [0]
-    assert ("aten", "_scaled_dot_product_flash_attention_for_cpu") in compiled.calls
+    assert result.grad_fn.name() == private.NODE_NAME and compiled.contents.written == (0,)
+    assert ("aten", "_scaled_dot_product_flash_attention_for_cpu") in compiled.contents.calls
     assert facts_of(compiled).replayable
 
 
@@ -75,11 +75,17 @@ def test_a_graph_shows_what_it_writes_and_calls():
         ("tl.atomic_add(out_ptr0 + x0, tmp0)", {}, "no fixed order"),
         ("aten.index_put_(buf0, [arg1], buf1, True)", {}, "aten.index_put_"),
         ("buf0 = empty_strided_cuda(())", {"cudagraphs": True}, "reduce-overhead"),
+        ("inductor_entry = CppWrapperCodeCache.load_pybinding()", {}, "cpp_wrapper"),
     ],
 )
 def test_what_keeps_a_gpus_graph_from_being_replayed(line, options, words):
     class Graph:
-        source_code, fx_kwargs, mutated_input_idxs, device_types = line, options, (), ("cuda",)
+        source_code, fx_kwargs, mutated_input_idxs, device_types = (
+            f"def call(args):\n{line}",
+            options,
+            (),
+            ("cuda",),
+        )
 
     facts = facts_of(Compiled(Graph()))
     assert not facts.replayable and words in facts.obstacle

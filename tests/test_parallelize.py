@@ -1,5 +1,6 @@
 """``parallelize`` on real gloo ranks."""
 
+import contextlib
 import copy
 import math
 from functools import partial
@@ -366,3 +367,18 @@ def _least_budgets():
 
 def test_the_minimum_budget_trains_with_an_outside_loss_and_with_divided_logits():
     run_ranks(_least_budgets, 2)
+
+
+def _compiled_afterwards():
+    for ranks in (1, 2):
+        torch.manual_seed(0)
+        model, batch = built("mlp", length=64)
+        plain = copy.deepcopy(model)
+        layout = tightfit.parallelize(model, batch, "min", cluster=cpus(2), tensor_ranks=ranks)
+        model.compile(backend="aot_eager")
+        with pytest.warns(match="runs uncompiled") if ranks > 1 else contextlib.nullcontext():
+            assert_trains_alike(model, plain, batch, layout)
+
+
+def test_compiling_afterwards_trains_alike():
+    run_ranks(_compiled_afterwards, 2)

@@ -5,9 +5,11 @@
 
 import importlib
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias, TypeVar
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import nn
@@ -28,7 +30,11 @@ NODE_NAME = "CompiledFunctionBackward"
 
 
 def passed_over(function: F) -> F:
-    """Dynamo starts no graph here, and the function finds the callback still in force."""
+    """Dynamo starts no graph here, and the function finds the callback still in force.
+
+    It is for what stands between ``torch.compile`` and the user's code. What only calls our own
+    code is ``_torch.hidden_from_dynamo``, or ``_torch.never_compiled`` if traced code may call it.
+    """
     actions = _FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT
     _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(*actions))
     return function
@@ -77,32 +83,58 @@ Graph: TypeAlias = Any
 """The generated code for one forward or backward. Calling it with a list empties the list."""
 
 
+@cache
+def _graph_class() -> tuple[Any, Callable[[Graph, list[Any]], Any]]:
+    """With its own way of being called."""
+    kind = importlib.import_module("torch._inductor.output_code").CompiledFxGraph
+    return kind, kind.__call__
+
+
 def divert_graphs(divert: Callable[[Graph, list[Any]], Any]) -> Callable[[], None]:
     """Send every call of a graph to ``divert``. Returns the way back."""
-    kind = importlib.import_module("torch._inductor.output_code").CompiledFxGraph
-    _original[:] = [kind.__call__]
+    kind, original = _graph_class()
     kind.__call__ = divert
-    return lambda: setattr(kind, "__call__", _original[0])
-
-
-_original: list[Callable[[Graph, list[Any]], Any]] = []
+    return lambda: setattr(kind, "__call__", original)
 
 
 def run_graph(graph: Graph, inputs: list[Any]) -> Any:
-    return _original[0](graph, inputs)
+    return _graph_class()[1](graph, inputs)
 
 
-def source_of(graph: Graph) -> str:
-    return str(graph.source_code)
+class Contents(NamedTuple):
+    """What a graph does beside its own kernels. Only its source says so, on a warm cache."""
+
+    readable: bool
+    """False for a wrapper in another language than Python. The other fields then mean nothing."""
+    calls: frozenset[tuple[str, str]]
+    """The namespace and name of each operator."""
+    library_calls: int
+    """How many matmuls, convolutions and other operators it runs."""
+    adds_in_any_order: bool
+    reads_sizes: bool
+    written: tuple[int, ...]
+    """The positions of the inputs that it writes to."""
+    devices: frozenset[str]
+    on_cuda_graphs: bool
 
 
-def written_inputs(graph: Graph) -> list[int]:
-    return sorted(graph.mutated_input_idxs)
+_CALL = re.compile(r"(?m)^[^#\n]*?\b(?:torch\.ops\.(\w+)|(aten))\.(\w+)[.\w]*\(")
 
 
-def devices_of(graph: Graph) -> set[str]:
-    return set(graph.device_types)
+def contents_of(graph: Graph) -> Contents:
+    source, devices = str(graph.source_code), frozenset(graph.device_types)
+    calls = [(space or aten, name) for space, aten, name in _CALL.findall(source)]
+    return Contents(
+        readable="def call(" in source and "CppWrapperCodeCache" not in source,
+        calls=frozenset(calls),
+        library_calls=len(calls) + source.count("extern_kernels."),
+        adds_in_any_order=bool(re.search(r"\batomic_\w+\(", source)),
+        reads_sizes=".item()" in source,
+        written=written_inputs(graph),
+        devices=devices,
+        on_cuda_graphs=bool(graph.fx_kwargs.get("cudagraphs")) and "cuda" in devices,
+    )
 
 
-def uses_cuda_graphs(graph: Graph) -> bool:
-    return bool(graph.fx_kwargs.get("cudagraphs")) and "cuda" in devices_of(graph)
+def written_inputs(graph: Graph) -> tuple[int, ...]:
+    return tuple(sorted(graph.mutated_input_idxs))

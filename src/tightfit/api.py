@@ -52,6 +52,7 @@ def apply(
             the disk, a folder adds the disk there, and ``False`` turns offloading off.
         split: ``True`` lets oversized tensors be evaluated in chunks where the budget needs it,
             so results agree with plain training to rounding. ``False`` keeps them bit-identical.
+            It also lets a model that is compiled as a whole be cut into blocks.
         policy: What to keep, recompute or offload whatever the plan, by operator or module. See
             ``tightfit.policies``.
         host_limit: The most pinned memory for the ranks of one machine to use together. By

@@ -4,9 +4,12 @@ A training loop may call the model's parts, as in ``model.decoder(model.encoder(
 may put a ``forward`` of its own around ours, which does work outside ours or never calls it.
 """
 
+import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -52,7 +55,7 @@ class Entry:
         self._module, self.owner = module, weakref.ref(owner)
         self.displaced: Entry | None = None
         """That of a larger model, which this module is a part of."""
-        self._key = object()
+        self._key, self._is_root = object(), module is owner.model
 
     @passed_over
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -60,6 +63,8 @@ class Entry:
             return _plain_call(self._module)(*args, **kwargs)
         callback = swap_callback(None)
         try:
+            if self._is_root:
+                _warn_if_copied(self._module, sys._getframe(1))
             return self._enter(callback, args, kwargs)
         finally:
             swap_callback(callback)
@@ -67,11 +72,10 @@ class Entry:
     def _enter(self, callback: Callback, args: Any, kwargs: dict[str, Any]) -> Any:
         module, owner = self._module, self.owner()
         call = _plain_call(module)
-        if callback is None and compiling.is_cut_out(module):
-            return compiling.run_block(module, call, args, kwargs)
         if owner is None or owner.controller is None or vars(module).get("forward") is owner:
-            return compiling.compiled(callback, call, *args, **kwargs)
-        cuts = owner.controller.options.split
+            return compiling.with_compiler(callback, call, *args, **kwargs)
+        cuts = callback is not None and owner.controller.options.split
+        cuts = cuts and module not in compiling.blocks_of(owner.model)
         run = partial(compiling.run_model, callback, module, call, args, kwargs, cuts)
         if module is not owner.model and _is_borrowed():
             return run()
@@ -82,6 +86,18 @@ class Entry:
         if (owner := self.owner()) and owner.model is self._module:
             return Entry, (self._module, owner)
         return partial, (getattr(type(self._module), _torch.CALL_METHOD), self._module)
+
+
+def _warn_if_copied(module: nn.Module, caller: FrameType) -> None:
+    """A shallow copy has the original's entry and forward, and so runs the original's parts."""
+    called = caller.f_locals["self"] if caller.f_code is nn.Module.__call__.__code__ else module
+    if called is not module and list(called.children()) != list(module.children()):
+        warnings.warn(
+            "A shallow copy of a model with a budget runs the original, and not its own changed "
+            "submodules, such as those of Accelerate's regional compilation. Call tightfit.apply "
+            "after making the copy.",
+            stacklevel=1,
+        )
 
 
 def _is_borrowed() -> bool:

@@ -37,7 +37,8 @@ class BudgetedForward(ForwardStandIn):
         super().__init__(model, inner)
         self.controller: Controller | None = None
         self._parts: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._inner_parts: tuple[object, tuple[Any, Any] | None] = None, None
+        self._inspected: object = None
+        self._compiled: tuple[Any, Any] | None = None
         self.use(Controller(options) if options else None)
 
     @staticmethod
@@ -84,18 +85,21 @@ class BudgetedForward(ForwardStandIn):
             return (self.inner or partial(type(self.model).forward, self.model))(*args, **kwargs)
         callback = swap_callback(None)
         try:
-            if self.inner is not None and (parts := self._compiled_inner()):
-                return parts[0](self, parts[1], args, kwargs)
+            if self.inner is not None and (inner := self._compiled_inner()):
+                within_compile, forward = inner
+                return within_compile(self, forward, args, kwargs)
             return self._manage(callback, self.__wrapped__, args, kwargs)
         finally:
             swap_callback(callback)
 
     def _compiled_inner(self) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
         """After ``model.forward = torch.compile(model.forward)``, the compiler goes around us."""
-        if self._inner_parts[0] is not self.inner:
-            parts = taken_apart(self.inner)
-            self._inner_parts = self.inner, parts and (parts[0](_within_compile), parts[1])
-        return self._inner_parts[1]
+        if self._inspected is not self.inner:
+            self._inspected, self._compiled = self.inner, None
+            if found := taken_apart(self.inner):
+                compile_alike, forward = found
+                self._compiled = compile_alike(_within_compile), forward
+        return self._compiled
 
     def _manage(self, callback: Callback, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         controller = None if torch.compiler.is_exporting() else self.controller

@@ -4,7 +4,6 @@ Its results are the block's outputs and all that it saves for backward. So each 
 kept or offloaded, and a replay runs the same kernels again.
 """
 
-import re
 import weakref
 from typing import Any, Protocol, runtime_checkable
 
@@ -13,9 +12,6 @@ from .._torch_compile import Graph
 from .diversion import Diversion
 
 NAMESPACE = "compiled"
-
-_CALL = re.compile(r"(?m)^[^#\n]*?\b(?:torch\.ops\.(\w+)|(aten))\.(\w+)[.\w]*\(")
-_ATOMIC = re.compile(r"\batomic_\w+\(")
 
 
 @runtime_checkable
@@ -29,16 +25,10 @@ class Compiled:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = weakref.ref(graph)
-        self.written = _torch_compile.written_inputs(graph)
-        self.on_cuda_graphs = _torch_compile.uses_cuda_graphs(graph)
-        source = _torch_compile.source_of(graph)
-        self.calls = {(space or aten, name) for space, aten, name in _CALL.findall(source)}
-        """The namespace and name of each operator that it calls beside its own kernels."""
-        self.adds_in_any_order = bool(_ATOMIC.search(source))
-        draws = any("rand" in name or "bernoulli" in name for _, name in self.calls)
-        self.draws_on_two_devices = draws and len(_torch_compile.devices_of(graph)) > 1
+        self.contents = _torch_compile.contents_of(graph)
 
     def __call__(self, *args: Any, again: Graph = None) -> Any:
+        """A replay gets the graph as ``again``, by which its tape also keeps that alive."""
         if again is not None:
             return graph(*args, again=again)
         return _torch_compile.run_graph(self.graph(), list(args))
@@ -48,7 +38,8 @@ def graph(*args: Any, again: Graph) -> Any:
     """A replay. What forward wrote to, such as running statistics, must not change twice."""
     inputs = list(args)
     for position in _torch_compile.written_inputs(again):
-        inputs[position] = inputs[position].clone()
+        given = inputs[position]
+        inputs[position] = given.new_empty_strided(given.shape, given.stride()).copy_(given)
     return _torch_compile.run_graph(again, inputs)
 
 

@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from .. import _torch
+from .._torch_compile import Contents
 from .compiled import Compiled
 from .routines import Routine
 
@@ -69,6 +70,7 @@ _SHY = names("_fused_rms_norm bmm topk")
 
 # Collectives go on using their tensors from other threads and streams after they return.
 _ASYNCHRONOUS_NAMESPACES = names("c10d _c10d_functional c10d_functional _dtensor fsdp symm_mem")
+# What Inductor itself puts in place of aten's matmuls, convolutions, views and random seeds.
 _INDUCTORS_NAMESPACES = names("inductor mkl mkldnn prims")
 _SIZED_BY_DATA = names("nonzero masked_select repeat_interleave unique_dim _unique2 bincount")
 
@@ -158,31 +160,41 @@ def facts_of(func: _torch.Operator) -> Facts:
 
 
 def _facts_of_graph(func: Compiled) -> Facts:
-    communicates = any(space in _ASYNCHRONOUS_NAMESPACES for space, _ in func.calls)
-    unknown = sorted(".".join(call) for call in func.calls if not _is_replayable_call(*call))
-    obstacle = ""
-    if func.on_cuda_graphs:
-        obstacle = (
-            'CUDA graphs, which mode="reduce-overhead" and "max-autotune" turn on, keep all that '
-            'compiled code saves. Use the default mode or "max-autotune-no-cudagraphs".'
-        )
-    elif unknown or func.adds_in_any_order or func.draws_on_two_devices:
-        cause = "adds in no fixed order" if func.adds_in_any_order else "draws on two devices"
-        cause = f"calls {unknown[0]}" if unknown else cause
-        obstacle = (
-            f"A compiled graph {cause}, so nothing in it can be recomputed. Allow offloading, or "
-            "keep that part out of the graph with torch.compiler.disable."
-        )
+    contents, obstacle = func.contents, _obstacle_in(func.contents)
+    communicates = any(space in _ASYNCHRONOUS_NAMESPACES for space, _ in contents.calls)
+    sized_by_data = contents.reads_sizes or any(
+        name in _SIZED_BY_DATA for _, name in contents.calls
+    )
     return Facts(
         func.name,
         replayable=not obstacle,
-        writes=tuple((position, "") for position in func.written),
+        writes=tuple((position, "") for position in contents.written),
         random=True,
         heavy=True,
-        asynchronous=communicates or func.on_cuda_graphs,
+        asynchronous=communicates or contents.on_cuda_graphs or not contents.readable,
         compiled=True,
         obstacle=obstacle,
-        dynamic=any(name in _SIZED_BY_DATA for _, name in func.calls),
+        dynamic=sized_by_data or not contents.readable,
+    )
+
+
+def _obstacle_in(contents: Contents) -> str:
+    if contents.on_cuda_graphs:
+        return (
+            'CUDA graphs, which mode="reduce-overhead" and "max-autotune" turn on, keep all that '
+            'compiled code saves. Use the default mode or "max-autotune-no-cudagraphs".'
+        )
+    if not contents.readable:
+        return "With cpp_wrapper or fx_wrapper, all that compiled code saves is kept. Turn it off."
+    causes = sorted(f"calls {'.'.join(c)}" for c in contents.calls if not _is_replayable_call(*c))
+    causes += ["adds in no fixed order"] * contents.adds_in_any_order
+    draws = any("rand" in name or "bernoulli" in name for _, name in contents.calls)
+    causes += ["draws on two devices"] * (draws and len(contents.devices) > 1)
+    if not causes:
+        return ""
+    return (
+        f"A compiled graph {causes[0]}, so nothing in it can be recomputed. Allow offloading, or "
+        "keep that part out of the graph with torch.compiler.disable."
     )
 
 

@@ -14,6 +14,7 @@ from .._torch import Operator
 from .._torch_compile import NODE_NAME
 from ..graph import Graph, Op, Pin, Stage, Value
 from .backward import Backward, BackwardNode
+from .compiled import Compiled
 from .gradients import node_bytes
 from .measure import Cost
 from .operators import facts_of
@@ -24,6 +25,10 @@ from .windows import windows_around
 _REPLAY_SECONDS = 25e-6
 """The host's time for rebuilding an operator's arguments."""
 _SAVED_PER_WORKING = 4
+_RECOMPUTING = (
+    "A compiled graph recomputes much of itself at once. Leave out activation_memory_budget, and "
+    "any checkpointing inside it."
+)
 
 
 class Signature(NamedTuple):
@@ -127,10 +132,18 @@ class Trace:
                 first, end = (bisect_right(self._node_numbers, n) for n in (node.number, last + 1))
                 before = live_bytes[first] - tape.ops[first].new_bytes if first < end else 0
                 node.working_bytes = max(live_bytes[first:end], default=0) - before
-                if graphs := [n for n in range(first, end) if facts_of(tape.ops[n].func).compiled]:
-                    # It works from what it has saved, and rebuilds only what forward let go of.
-                    node.working_bytes //= _SAVED_PER_WORKING
-                    node.working_bytes += max(map(self.workspace_bytes, graphs))
+                for index in range(first, end):
+                    if isinstance(func := tape.ops[index].func, Compiled):
+                        node.working_bytes = self._graph_working_bytes(index, func, tape)
+
+    def _graph_working_bytes(self, index: int, func: Compiled, tape: Tape) -> int:
+        """A graph's backward works from what it has saved, and rebuilds what it has not."""
+        op, workspace = tape.ops[index], self.workspace_bytes(index)
+        inputs = (self.values[value].nbytes for value in op.reads)
+        rebuilt = func.contents.library_calls * max(workspace // 4, *inputs, 0) - op.new_bytes
+        if rebuilt > op.new_bytes and _RECOMPUTING not in self.obstacles:
+            self.obstacles.append(_RECOMPUTING)
+        return op.new_bytes // _SAVED_PER_WORKING + workspace + max(0, rebuilt)
 
     def _reads(self, inputs: list[int], replayable: bool) -> tuple[int, ...]:
         """Forward holds an operator's roots before it turns out that it will never be replayed."""

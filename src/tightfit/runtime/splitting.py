@@ -47,8 +47,8 @@ def refusal(site: Site, route: Route, footprint: Footprint, need: Need) -> Budge
     trace, hints = route.trace, list(route.trace.obstacles)
     if 2 * trace.largest_graph_bytes > trace.saved_bytes:
         hints.append(
-            "One compiled graph makes most of the activations at once. Compile block by block, or "
-            "compile the module that has the budget and pass split=True, which lets it be cut."
+            "One compiled graph makes most of the activations at once. Compile it part by part. "
+            "tightfit does so only with split=True, and for repeated blocks in a list."
         )
     return site.budget_error(need._replace(nbytes=nbytes), len(trace.signatures), hints)
 

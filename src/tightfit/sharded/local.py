@@ -1,11 +1,14 @@
 """What stands on a model's modules so that its code runs on this rank's parts of the weights."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._torch_compile import passed_over, swap_callback
 from ..record.tensors import leaves
 from ..standins import ForwardStandIn
 from .cuts import Cut, Placement
@@ -30,7 +33,26 @@ class LocalForward(ForwardStandIn):
         super().__init__(model, None)
         self._slots, self._group, self._root = slots, group, root
 
+    @passed_over
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._uncompiled(args, kwargs)
+        callback = swap_callback(None)
+        try:
+            return self._uncompiled(args, kwargs) if callback else self._run(args, kwargs)
+        finally:
+            swap_callback(callback)
+
+    @_torch.never_compiled
+    def _uncompiled(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        warnings.warn(
+            "A model that parallelize has divided among tensor-parallel ranks runs uncompiled. "
+            "Pass tensor_ranks=1 to parallelize in order to compile it.",
+            stacklevel=1,
+        )
+        return self._run(args, kwargs)
+
+    def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         slots = [slot for slot in self._slots if slot.name not in vars(slot.module)]
         parts: dict[int, Tensor] = {}
         try:
@@ -72,6 +94,7 @@ class Crossing:
         self._group = group
         self._cuts: list[Cut | None] = []
 
+    @_torch.hidden_from_dynamo
     def before(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
         """FSDP2 puts the inputs through a custom Function, so it has to get the local parts."""
 
@@ -82,6 +105,7 @@ class Crossing:
         self._cuts = []
         return _changed(strip, (args, kwargs))
 
+    @_torch.hidden_from_dynamo
     def after(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
         def wrap(tensor: Tensor) -> Tensor:
             return Sharded.of(tensor, cut, self._group) if (cut := next(cuts)) else tensor
@@ -89,6 +113,7 @@ class Crossing:
         cuts = iter(self._cuts)
         return _torch.map_tensors(wrap, (args, kwargs)) if any(self._cuts) else None
 
+    @_torch.hidden_from_dynamo
     def leaving(self, _: nn.Module, __: Any, output: Any) -> Any:
         """A write to a view would drop the hook with which FSDP2 gathers for backward."""
 

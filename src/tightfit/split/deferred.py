@@ -1,5 +1,6 @@
 """The tensor that stands for a node. When it must be real, it turns into a real one in place."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -8,8 +9,14 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._torch_compile import passed_over, swap_callback
 from .nodes import Node, mapped
 from .whole import computed, gradients_of
+
+_UNCOMPILED = (
+    "A compiled function was given a tensor that tightfit evaluates in chunks, such as logits. "
+    "What it does with that tensor runs uncompiled. Pass split=False to compile that too."
+)
 
 
 class Deferred(Tensor):
@@ -20,10 +27,17 @@ class Deferred(Tensor):
     """What a torch function does with one. ``uses.py`` provides it."""
 
     @classmethod
+    @passed_over
     def __torch_function__(
         cls, func: Any, types: Sequence[type], args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return cls.use(func, args, kwargs or {})
+        callback = swap_callback(None)
+        try:
+            if callback:
+                warnings.warn(_UNCOMPILED, stacklevel=1)
+            return cls.use(func, args, kwargs or {})
+        finally:
+            swap_callback(callback)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

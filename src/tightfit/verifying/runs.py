@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .. import _torch
 from .._torch_distributed import is_running, local_of
 from ..errors import VerificationError
 from ..manual.blocks import marks_suspended
@@ -113,15 +114,16 @@ def _observe(model: nn.Module, step: Callable[[Any], Any], snapshot: Snapshot) -
             snapshot.add_optimizer(optimizer)
             take_gradients()
 
+    @_torch.hidden_from_dynamo
     def before_call(module: nn.Module, args: object) -> None:
-        if threading.get_ident() == thread:
+        if not torch.compiler.is_compiling() and threading.get_ident() == thread:
             snapshot.add_module(module)
             snapshot.add_leaves(x for x in leaves(args) if type(x) is Tensor and x.is_leaf)
 
     thread = threading.get_ident()
     with (
         register_optimizer_step_pre_hook(before_step),
-        register_module_forward_pre_hook(torch.compiler.disable(before_call)),
+        register_module_forward_pre_hook(before_call),
         torch.enable_grad(),
     ):
         result = step(model)
