@@ -305,17 +305,18 @@ def compiling(options):
     header("workload", "plain MiB", "peer", "peer: MiB, time", "tightfit", "tightfit with disk")
     for workload in options.workloads:
         plain, peaks = isolated(compiled.peer_peaks, workload)
-        groups = {name: [(peak, False), (peak, True)] for name, peak in peaks.items()}
-        budgets = [budget for group in groups.values() for budget in group]
-        ours = isolated(compiled.budgeted_peaks, workload, budgets)
-        peaks |= dict(zip(budgets, ours, strict=True))
-        groups = {name: [own for own in group if peaks[own]] for name, group in groups.items()}
+        asked = {
+            (name, disk): (peak, disk) for name, peak in peaks.items() for disk in (False, True)
+        }
+        results = isolated(compiled.budgeted_peaks, workload, list(asked.values()))
+        ours = dict(zip(asked, results, strict=True))
+        groups = {name: [(ours[name, disk][0], disk) for disk in (False, True)] for name in peaks}
         ratios = isolated(compiled.ratios, workload, groups, options.rounds)
-        for name in groups:
-            keys = name, (peaks[name], False), (peaks[name], True)
-            cells = (
-                f"{peaks[k] / MIB:.0f}, {ratios[k]:.2f}" if peaks[k] else "refused" for k in keys
-            )
+        for name, peak in peaks.items():
+            cells = [f"{peak / MIB:.0f}, {ratios[name]:.2f}"]
+            for budget, disk in groups[name]:
+                needs = f"needs {budget / MIB:.0f}: " * (budget != peak)
+                cells.append(f"{needs}{ours[name, disk][1] / MIB:.0f}, {ratios[budget, disk]:.2f}")
             title = name if name == compiled.CHECKPOINTED else f"activation_memory_budget={name}"
             row(workload, f"{plain / MIB:.0f}", title, *cells)
 

@@ -48,17 +48,18 @@ def peer_peaks(workload):
 
 
 def budgeted_peaks(workload, budgets):
-    """After the compiler has run once, since its own memory is no tensor's."""
+    """For each: the budget that was accepted, which is the minimum if it was not, and the peak."""
     meter.exact_allocator()
-    _ours(workload, None, False).step()
-    return [_peak_or_none(_ours(workload, *budget)) for budget in budgets]
+    _ours(workload, None, False).step()  # The compiler's own memory is no tensor's.
+    return [_accepted(workload, *budget) for budget in budgets]
 
 
-def _peak_or_none(subject):
+def _accepted(workload, nbytes, disk):
+    subject = _ours(workload, nbytes, disk)
     try:
-        return max(subject.peak_bytes() for _ in range(SETTLING_STEPS))
-    except tightfit.BudgetError:
-        return None
+        return nbytes, max(subject.peak_bytes() for _ in range(SETTLING_STEPS))
+    except tightfit.BudgetError as error:
+        return _accepted(workload, error.minimum_bytes - subject.base_bytes, disk)
 
 
 def ratios(workload, groups, rounds):
