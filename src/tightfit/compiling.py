@@ -24,7 +24,7 @@ from .standins import StandIn
 
 Function = Callable[..., Any]
 
-_CHECKPOINT_SWITCHES = "gradient_checkpointing", "activation_checkpointing"
+_CHECKPOINT_SWITCHES = ("gradient_checkpointing",)
 _starts: dict[object, Function] = {}
 
 
