@@ -1,3 +1,6 @@
+import gc
+import zlib
+
 import pytest
 import torch
 
@@ -6,10 +9,22 @@ from tightfit.runtime import site, stores
 from tightfit.transfer import HostStore
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    seen = set()
     for item in items:
+        # A test's first case always runs, and a fixed half of the others.
+        test, odd = item.nodeid.partition("[")[0], zlib.crc32(item.name.encode()) % 2
+        if item.get_closest_marker("sampled") and test in seen and odd:
+            item.add_marker(pytest.mark.thorough)
+        seen.add(test)
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Walking all that the tests import takes a second for each full collection.
 
 
 @pytest.fixture

@@ -12,19 +12,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-# Importing takes seconds, so ranks are forked from a server that has done that and nothing else.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "pytest",
-        "tightfit",
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "torch.distributed.pipelining",
-        "torch.distributed.tensor.parallel",
-    ]
-)
+_context.set_forkserver_preload(["preloaded"])
+# The server is a new interpreter, and takes no notice of pytest's path.
+_paths = str(Path(__file__).parent), os.environ.get("PYTHONPATH")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 
 class RankError(Exception):

@@ -247,7 +247,9 @@ def test_the_readme_example_runs():
     assert tightfit.report(namespace["model"]).mode == "planned"
 
 
-@pytest.mark.parametrize("page", ["manual.md", "fx.md", "compile.md"])
+@pytest.mark.parametrize(
+    "page", ["manual.md", "fx.md", pytest.param("compile.md", marks=pytest.mark.thorough)]
+)
 def test_the_first_example_of_a_page_runs(page):
     text = (Path(__file__).parents[1] / "docs" / page).read_text()
     namespace = {}

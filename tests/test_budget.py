@@ -346,6 +346,7 @@ assert tightfit.report(model).bytes_by_kind["activations offloaded"] > 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.thorough
 def test_resident_memory_really_falls():
     subprocess.run([sys.executable, "-c", KERNEL_CHECK], check=True, cwd=Path(__file__).parents[1])
 

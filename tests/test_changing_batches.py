@@ -15,6 +15,8 @@ from test_models import SIZES
 from tightfit.graph import scaled
 from tightfit.runtime import atlas
 
+pytestmark = pytest.mark.sampled
+
 LONGEST = 2048
 
 

@@ -28,6 +28,8 @@ from parallel import (
 )
 from ranks import run_ranks
 
+pytestmark = pytest.mark.sampled
+
 
 def hybrid(model):
     return fsdp(model, mesh=mesh(2, 2, names=("replicate", "shard")))

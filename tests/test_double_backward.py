@@ -11,6 +11,8 @@ from torch import nn
 import tightfit
 from helpers import WIDTH, allocator_peak, assert_same_training, batch, minimum_bytes, site_of
 
+pytestmark = pytest.mark.sampled
+
 ROWS = 1024
 
 

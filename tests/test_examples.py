@@ -67,6 +67,7 @@ def test_lora_trainer_with_autocast():
     compare(train, with_adapters(narrow), 0.5, tolerance=5e-3)
 
 
+@pytest.mark.thorough
 def test_lora_trainer_resumes_with_the_budget_applied_before_the_adapters(gpt2, tmp_path):
     def train(model, **options):
         options |= {"steps": 4, "most_words": 50, "bf16": False, "output_dir": tmp_path}
@@ -81,6 +82,7 @@ def test_lora_trainer_resumes_with_the_budget_applied_before_the_adapters(gpt2, 
     assert sum(calls.values()) == 4 and calls["planned"]
 
 
+@pytest.mark.thorough
 def test_lora_sft_with_its_own_checkpointing_and_head(gpt2):
     def train(model, budget):
         return example("lora_sft").train(model, budget, steps=2, most_words=60, bf16=False)

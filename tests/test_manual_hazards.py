@@ -11,6 +11,8 @@ from helpers import ROWS, WIDTH, Net, assert_same_marked_training, batch, one_st
 from test_recompute import HAZARDS, LOOPS, momentum_teacher, two_forwards_one_backward
 from tightfit import checkpoint, offload, policies
 
+pytestmark = pytest.mark.sampled
+
 MATMULS_AWAY = {policies.MATMULS: "offload"}
 MARKS = {
     "whole": lambda net: checkpoint(net),

@@ -10,6 +10,8 @@ from torch import nn
 import tightfit
 from helpers import Net, allocator_peak, assert_same_training, minimum_bytes
 
+pytestmark = pytest.mark.sampled
+
 SIZES = {
     "hidden_size": 64,
     "intermediate_size": 128,

@@ -47,6 +47,7 @@ def _forced(names):
     return meshes
 
 
+@pytest.mark.thorough
 def test_budgets_and_links_force_each_kind_of_answer_on_two_ranks():
     for meshes in run_ranks(_forced, 2, list(MODELS), seconds=280):
         assert meshes == {name: [(2, 1, 1), (1, 2, 1), (1, 1, 2)] for name in MODELS}
@@ -74,6 +75,7 @@ def test_any_placement_trains_alike():
     run_ranks(_random, 2, cases, seconds=280)
 
 
+@pytest.mark.thorough
 def test_any_levels_train_alike_on_four_ranks():
     meshes = (1, 4, 1), (1, 2, 2), (1, 1, 4), (2, 2, 1), (4, 1, 1)
     run_ranks(_random, 4, list(zip(MODELS, meshes, range(5), strict=True)), seconds=280)
@@ -90,6 +92,7 @@ def _peaks():
     return pairs
 
 
+@pytest.mark.thorough
 def test_the_minimum_budget_works_and_holds_on_each_rank():
     for pairs in run_ranks(_peaks, 2, seconds=280):
         assert all(0.7 * budget < peak <= budget for peak, budget in pairs), pairs

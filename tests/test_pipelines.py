@@ -11,6 +11,8 @@ from helpers import CountOps
 from parallel import SCHEDULES, Pipeline, bytes_of, compare, mesh
 from ranks import run_ranks
 
+pytestmark = pytest.mark.sampled
+
 
 def _same_training(schedule):
     build = partial(Pipeline, schedule)

@@ -21,6 +21,8 @@ from tightfit.distributed.node import ranks_on_node
 from tightfit.runtime import limits, stores
 from tightfit.transfer import Store
 
+pytestmark = pytest.mark.sampled
+
 MIB = 2**20
 WIDE = partial(Language, width=256, depth=4, dropout=0.0)
 

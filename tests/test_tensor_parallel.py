@@ -29,6 +29,8 @@ from ranks import run_ranks
 from tightfit.distributed import partition
 from tightfit.record.storages import Storages
 
+pytestmark = pytest.mark.sampled
+
 
 def _same_training(sequence):
     spread = partial(tensor_parallel, sequence=sequence)
@@ -148,6 +150,7 @@ def _partitioned_steps():
     compare(tensor_parallel, shared_step, partial(WithASkip, width=48), **options)
 
 
+@pytest.mark.thorough
 def test_partitioning_over_three_ranks_with_unusual_steps():
     run_ranks(_partitioned_steps, 3)
 
