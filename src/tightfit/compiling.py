@@ -24,7 +24,7 @@ from .standins import StandIn
 
 Function = Callable[..., Any]
 
-_CHECKPOINT_SWITCHES = ("gradient_checkpointing",)
+_CHECKPOINT_SWITCH = "gradient_checkpointing"
 _starts: dict[object, Function] = {}
 
 
@@ -98,7 +98,7 @@ class _CutForward(StandIn):
         realise_all(tensors_in((args, kwargs)), "torch.compile")
         # A graph would have torch's checkpoint built in, where an eager step can skip it.
         own = vars(self.model)
-        switched_on = {name: True for name in _CHECKPOINT_SWITCHES if own.get(name) is True}
+        switched_on = {_CHECKPOINT_SWITCH: True} if own.get(_CHECKPOINT_SWITCH) is True else {}
         try:
             own.update(dict.fromkeys(switched_on, False))
             return with_compiler(self._callback, self._start, self.__wrapped__, args, kwargs)

@@ -75,6 +75,8 @@ class Entry:
         if owner is None or owner.controller is None or vars(module).get("forward") is owner:
             return compiling.with_compiler(callback, call, *args, **kwargs)
         cuts = callback is not None and owner.controller.options.split
+        # Most parts have no blocks of their own, which spares a walk over the whole model.
+        cuts = cuts and bool(compiling.blocks_of(module))
         cuts = cuts and module not in compiling.blocks_of(owner.model)
         run = partial(compiling.run_model, callback, module, call, args, kwargs, cuts)
         if module is not owner.model and _is_borrowed():
