@@ -283,9 +283,28 @@ def test_a_compiled_loss_on_deferred_logits_says_that_it_is_split_instead():
 def test_a_shallow_copy_with_other_parts_is_pointed_out():
     twin = object.__new__(Model)
     vars(twin).update(vars(tightfit.apply(Model(1), "min")))
-    vars(twin)["_modules"] = dict(twin.named_children()) | {"first": nn.Identity()}
+    vars(twin)["_modules"] = dict(twin.named_children()) | {"first": torch.compile(twin.first)}
     with pytest.warns(UserWarning, match="shallow copy"):
         step(twin)
+    twin.first = nn.Identity()
+    with pytest.raises(RuntimeError, match="shallow copy"):
+        step(twin)
+
+
+def test_a_graph_that_grows_with_its_data_holds_the_budget():
+    class Repeating(Block):
+        def forward(self, hidden):
+            torch._check((count := COUNT.item()) >= 2)
+            wide = F.gelu(self.up(hidden.repeat(count, 1)))
+            return hidden + self.down(wide).view(count, -1, WIDTH).mean(0)
+
+    COUNT, model, budget = torch.tensor(2), Model(0), 48 * 2**20
+    model.blocks.extend(Repeating(0) for _ in range(8))
+    tightfit.apply(by_block(model, fullgraph=True), budget, split=False)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        train(model, step, 3)
+        COUNT.fill_(12)
+        assert allocator_peak(model, step) <= budget
 
 
 def test_a_graph_that_recomputes_itself_stays_within_the_minimum():

@@ -64,7 +64,7 @@ class Entry:
         callback = swap_callback(None)
         try:
             if self._is_root:
-                _warn_if_copied(self._module, sys._getframe(1))
+                _check_for_copy(self._module, sys._getframe(1))
             return self._enter(callback, args, kwargs)
         finally:
             swap_callback(callback)
@@ -90,16 +90,23 @@ class Entry:
         return partial, (getattr(type(self._module), _torch.CALL_METHOD), self._module)
 
 
-def _warn_if_copied(module: nn.Module, caller: FrameType) -> None:
+def _check_for_copy(module: nn.Module, caller: FrameType) -> None:
     """A shallow copy has the original's entry and forward, and so runs the original's parts."""
     called = caller.f_locals["self"] if caller.f_code is nn.Module.__call__.__code__ else module
-    if called is not module and list(called.children()) != list(module.children()):
-        warnings.warn(
-            "A shallow copy of a model with a budget runs the original, and not its own changed "
-            "submodules, such as those of Accelerate's regional compilation. Call tightfit.apply "
-            "after making the copy.",
-            stacklevel=1,
-        )
+    if called is module or list(called.children()) == list(module.children()):
+        return
+    message = (
+        "A shallow copy of a model with a budget runs the original, and not its own changed "
+        "submodules. Call tightfit.apply only after making the copy."
+    )
+    if _layers_of(called) != _layers_of(module):
+        raise RuntimeError(message)
+    # The same layers in other wrappers, as from Accelerate's regional compilation, train alike.
+    warnings.warn(message, stacklevel=1)
+
+
+def _layers_of(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if next(module.children(), None) is None]
 
 
 def _is_borrowed() -> bool:

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._torch_compile import NODE_NAME
 from ..graph import Value
 from .backward import Backward, BackwardNode, Edge
 from .operators import names
@@ -128,8 +127,8 @@ def node_bytes(
         kind = re.sub(r"Backward\d*$", "", node.name)
         strided = any(buffer.strided for buffer in incoming)
         allocated = _estimate(node, kind, values, strided)
-        reuses = node.allocated_bytes is not None or node.name == NODE_NAME
-        if node.cost.peak_bytes is not None and not (node.cost.loose and reuses):
+        declared = node.cost.loose and node.allocated_bytes is not None
+        if node.cost.peak_bytes is not None and not declared:
             allocated = max(node.cost.peak_bytes, allocated if pessimistic else 0)
 
         outgoing = [

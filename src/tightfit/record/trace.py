@@ -215,11 +215,12 @@ class Trace:
 
     def workspace_bytes(self, index: int) -> int:
         cost, known = self.origins[index].cost, self.signatures[index]
-        new_bytes, facts = known.new_bytes, facts_of(known.func)
+        new_bytes = known.new_bytes
         measured = None if cost.peak_bytes is None else max(0, cost.peak_bytes - new_bytes)
-        if measured is not None and not (cost.loose and (facts.routine or facts.compiled)):
+        if measured is not None and not (cost.loose and facts_of(known.func).routine):
             return measured
         # Memory cannot be measured under the user's own profiler either.
+        facts = facts_of(known.func)
         estimate = new_bytes // 2 if facts.compiled else 2 * new_bytes
         if facts.routine:  # Its chunk, and a half-precision cast of its inputs.
             estimate = max(estimate, sum(cost.sizes[-2:-1]) + sum(cost.sizes[:-2]) // 2)

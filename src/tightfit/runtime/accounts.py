@@ -62,7 +62,8 @@ class Accounts:
         flying = sum(first.incoming_bytes) if first else 0
         flying += follows_another * self.footprint.trainable_bytes
         other = self.footprint.other_bytes
-        other = max(other - flying, min(other, self._at_forward.other_bytes))
+        least = max(self._at_forward.other_bytes, self.footprint.communication.received)
+        other = max(other - flying, min(other, least))
         self.footprint = replace(self.footprint, other_bytes=other)
         existing = self.footprint.gradient_bytes > 0
         self.accumulating = existing or follows_another or not trace.backward.complete

@@ -18,6 +18,7 @@ from torch import nn
 
 from .. import _torch
 from ..record.measure import Cost, Probe, cost_of, operator_key, predicted_bytes
+from ..record.operators import facts_of
 from ..record.origin import Locator
 from ..record.storages import Storages
 from ..record.tape import Origin, TapeOp
@@ -62,7 +63,9 @@ class Steering:
             call.holdings.keeps_saved = call.holdings.intact = not call.site.limit.minimal
 
     def run(self, op: TapeOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self.advice and not self._holdings.intact:
+        # A whole graph whose sizes follow from its data may need any amount of room.
+        unbounded = op.dynamic and facts_of(op.func).compiled
+        if unbounded or (self.advice and not self._holdings.intact):
             self.turn_cautious()
         if self._call.program and self._follows(op):
             return op.func(*args, **kwargs)
